@@ -1,0 +1,173 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/* Counts events between a BPF program's entry and its exit. */
+#include "counter.h"
+
+#define MAX_EVENTS 32
+/* Runs on one CPU overlap when an interrupt or another task starts the target. */
+#define MAX_OVERLAP 4
+/* An enabled time that no event reaches, so that any difference from it is negative. */
+#define NO_READING (1ULL << 62)
+
+/* Marks in the low bits of a run's frame. */
+#define IGNORED 1 /* it began while the counter was disabled */
+#define UNREADABLE 2
+#define MARKS (IGNORED | UNREADABLE)
+
+struct run {
+	/* The trampoline's frame, which entry and exit both see; 0 when free. A
+	 * depth count would stick for good once the kernel skipped one exit. */
+	__u64 frame;
+	reading start[MAX_EVENTS];
+};
+
+struct profile {
+	__u64 runs;
+	__u64 unmeasured;
+	reading total[MAX_EVENTS];
+	struct run open[MAX_OVERLAP];
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, struct profile);
+} profiles SEC(".maps");
+
+static __always_inline void begin_run(struct run *run, __u64 frame, __u32 events)
+{
+	bool readable = false;
+
+	run->frame = frame;
+	/* The verifier allows no arithmetic on a pointer, but reads it back as a number. */
+	barrier();
+	if (!counting) {
+		run->frame |= IGNORED;
+		return;
+	}
+	for (__u32 event = 0; event < events && event < MAX_EVENTS; event++) {
+		/* An event that this machine lacks has an empty slot. */
+		if (read_event(event, &run->start[event]))
+			readable = true;
+		else
+			run->start[event].enabled = NO_READING;
+	}
+	if (!readable)
+		run->frame |= UNREADABLE;
+}
+
+static __always_inline void end_run(struct profile *profile, int level, __u32 events)
+{
+	profile->runs++;
+	for (__u32 event = 0; event < events && event < MAX_EVENTS; event++) {
+		reading used;
+
+		if (!read_event(event, &used))
+			continue;
+		SET_READING(used, used, -, profile->open[level].start[event]);
+		/* It was not read at the entry, or has been replaced since. */
+		if ((__s64)(used.counter | used.enabled) < 0)
+			continue;
+		SET_READING(profile->total[event], profile->total[event], +, used);
+		/* The runs that this one interrupted must not count it again. */
+		for (int outer = 0; outer < level; outer++) {
+			reading *start = &profile->open[outer].start[event];
+
+			SET_READING(*start, *start, +, used);
+		}
+	}
+	profile->open[level].frame = 0;
+}
+
+static __always_inline int enter(void *ctx, __u32 events)
+{
+	struct profile *profile = entry(&profiles, 0);
+	struct run *run;
+
+	if (!profile)
+		return 0;
+	run = profile->open;
+	/* If all places are taken, the last one's run ends up as unmeasured. */
+#pragma unroll
+	for (int level = 1; level < MAX_OVERLAP; level++) {
+		if (!run->frame || (run->frame & ~MARKS) == (__u64)ctx)
+			break;
+		run++;
+	}
+	begin_run(run, (__u64)ctx, events);
+	return 0;
+}
+
+/* Kept out of line, so that the usual exit saves fewer registers. */
+static __noinline int end_other_run(struct profile *profile, __u64 ctx)
+{
+	bool counted = counting;
+
+	for (int level = 0; level < MAX_OVERLAP; level++) {
+		__u64 frame = profile->open[level].frame;
+
+		if (frame == ctx) {
+			end_run(profile, level, config.events);
+			return 0;
+		}
+		if ((frame & ~MARKS) == ctx) {
+			profile->open[level].frame = 0;
+			counted = !(frame & IGNORED);
+			break;
+		}
+	}
+	if (counted) {
+		profile->unmeasured++;
+		profile->runs++;
+	}
+	return 0;
+}
+
+static __always_inline int leave(void *ctx, __u32 events)
+{
+	struct profile *profile = entry(&profiles, 0);
+
+	if (profile && profile->open[0].frame == (__u64)ctx)
+		end_run(profile, 0, events);
+	else if (profile)
+		end_other_run(profile, (__u64)ctx);
+	return 0;
+}
+
+SEC("fentry")
+int bpfperf_entry(void *ctx)
+{
+	return enter(ctx, config.events);
+}
+
+SEC("fexit")
+int bpfperf_exit(void *ctx)
+{
+	return leave(ctx, config.events);
+}
+
+/* For one event the compiler drops the loops, which are much of the cost. */
+SEC("fentry")
+int bpfperf_entry1(void *ctx)
+{
+	return enter(ctx, 1);
+}
+
+SEC("fexit")
+int bpfperf_exit1(void *ctx)
+{
+	return leave(ctx, 1);
+}
+
+/* Never attached. User space runs it on each CPU to see that the events live. */
+SEC("raw_tp")
+int bpfperf_flush(void *ctx)
+{
+	for (__u32 event = 0; event < config.events; event++) {
+		struct gauge *gauge = entry(&gauges, event);
+
+		if (gauge)
+			advance(gauge, event);
+	}
+	return 0;
+}

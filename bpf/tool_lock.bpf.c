@@ -1,0 +1,85 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/* The time that tasks wait for kernel locks. */
+#include "tool.h"
+
+#define FRAMES 16
+
+enum grouping { BY_CALLER, BY_THREAD, BY_LOCK };
+
+/* What is not grouped by stays zero. */
+struct group {
+	__u64 flags;
+	union {
+		__u64 stack[FRAMES];
+		__u64 lock;
+		struct {
+			__u64 pid_tgid;
+			char name[NAME_LENGTH];
+		};
+	};
+};
+
+struct wait {
+	__u64 lock;
+	__u64 since;
+	struct group group;
+};
+
+TABLE(pending, HASH, RESIZED, __u64, struct wait);
+TABLE(totals, HASH, RESIZED, struct group, struct times);
+TABLE(settings, ARRAY, 1, __u32, __u64);
+/* The maps have locks too, and waiting for those must not come back to them. */
+TABLE(busy, PERCPU_ARRAY, 1, __u32, __u64);
+
+SEC("raw_tp/contention_begin")
+int bpfperf_contend(__u64 *args)
+{
+	__u64 task = bpf_get_current_task();
+	__u64 *grouping = entry(&settings, 0);
+	__u64 *guard = entry(&busy, 0);
+	struct wait wait = { .lock = args[0], .group.stack = {} };
+
+	/* A mutex announces each phase of one wait, and takes a spinlock in it. */
+	if (!in_scope() || !grouping || !guard || bpf_map_lookup_elem(&pending, &task))
+		return 0;
+	if (!claim(guard)) {
+		lose(DROPPED);
+		return 0;
+	}
+	wait.since = bpf_ktime_get_ns();
+	wait.group.flags = args[1];
+	if (*grouping == BY_CALLER) {
+		bpf_get_stack(args, wait.group.stack, sizeof(wait.group.stack), 0);
+	} else if (*grouping == BY_THREAD) {
+		wait.group.pid_tgid = bpf_get_current_pid_tgid();
+		bpf_get_current_comm(wait.group.name, sizeof(wait.group.name));
+	} else {
+		wait.group.lock = wait.lock;
+	}
+	store(&pending, &task, &wait);
+	release(guard);
+	return 0;
+}
+
+SEC("raw_tp/contention_end")
+int bpfperf_acquire(__u64 *args)
+{
+	__u64 now = bpf_ktime_get_ns();
+	__u64 task = bpf_get_current_task();
+	struct wait *wait = bpf_map_lookup_elem(&pending, &task);
+	__u64 *guard = entry(&busy, 0);
+	struct times zero = {}, *times;
+	bool claimed;
+
+	if (!counting || !wait || !guard || wait->lock != args[0])
+		return 0;
+	/* The guard may be a preempted task's. This wait has ended all the same. */
+	claimed = claim(guard);
+	times = total_of(&totals, &wait->group, &zero);
+	if (times)
+		add_time(times, now - wait->since);
+	bpf_map_delete_elem(&pending, &task);
+	if (claimed)
+		release(guard);
+	return 0;
+}

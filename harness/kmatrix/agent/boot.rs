@@ -1,0 +1,109 @@
+//! Makes the file system that tests see, the same under either launcher.
+
+use std::ffi::CStr;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use rustix::mount::{MountFlags, mount_bind_recursive, mount_remount};
+
+use crate::protocol::BOOT_MODULES_FOLDER;
+use crate::{Context, modprobe};
+
+pub fn as_init() -> io::Result<()> {
+    for (kind, folder, option) in [
+        ("devtmpfs", "/dev", "CONFIG_DEVTMPFS"),
+        ("proc", "/proc", "CONFIG_PROC_FS"),
+        ("sysfs", "/sys", "CONFIG_SYSFS"),
+        ("tmpfs", "/tmp", "CONFIG_TMPFS"),
+    ] {
+        mount(kind, folder, None).context(format_args!("the kernel needs {option}"))?;
+    }
+    // The root is a tmpfs, by default of half the memory, and holds all the test programs.
+    let _ = mount_remount("/", MountFlags::empty(), "size=90%");
+
+    let mut modules = fs::read_dir(BOOT_MODULES_FOLDER)?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<io::Result<Vec<_>>>()?;
+    modules.sort();
+    for module in &modules {
+        modprobe::load(&File::open(module)?, c"").context(module.display())?;
+    }
+    fs::remove_dir_all(BOOT_MODULES_FOLDER)?;
+
+    fs::create_dir_all("/run/kmatrix")?;
+    fs::rename("/init", modprobe::HELPER)?;
+    furnish()
+}
+
+/// virtme-ng's root is the host's, read-only. An overlay in memory takes the tests' files.
+pub fn under_other_init(agent: &Path) -> io::Result<()> {
+    let tools = agent.parent().unwrap_or(agent);
+    let busybox = fs::read(tools.join("busybox"))?;
+    fs::create_dir_all("/run/kmatrix")?;
+    fs::copy(agent, modprobe::HELPER)?;
+
+    mount("tmpfs", "/run/overlay", Some(c"size=90%"))?;
+    fs::create_dir("/run/overlay/upper")?;
+    fs::create_dir("/run/overlay/work")?;
+    let layers = c"lowerdir=/,upperdir=/run/overlay/upper,workdir=/run/overlay/work";
+    mount("overlay", "/run/overlay/root", Some(layers))?;
+    for folder in ["/dev", "/proc", "/sys", "/run/kmatrix"] {
+        let inside = format!("/run/overlay/root{folder}");
+        fs::create_dir_all(&inside)?;
+        mount_bind_recursive(folder, &inside).context(&inside)?;
+    }
+    rustix::process::chroot("/run/overlay/root")?;
+    rustix::process::chdir("/")?;
+
+    crate::files::create(Path::new("/bin/busybox"), 0o755)
+        .and_then(|mut file| io::Write::write_all(&mut file, &busybox))?;
+    // Init gets both of these for free.
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    fs::write("/proc/self/oom_score_adj", "-1000")?;
+    furnish()
+}
+
+fn furnish() -> io::Result<()> {
+    // A kernel may lack any of these, and another init may have mounted them. A test that needs
+    // one will say so itself.
+    for (kind, folder) in [
+        ("devpts", "/dev/pts"),
+        ("tmpfs", "/dev/shm"),
+        ("debugfs", "/sys/kernel/debug"),
+        ("tracefs", "/sys/kernel/tracing"),
+        ("bpf", "/sys/fs/bpf"),
+        ("cgroup2", "/sys/fs/cgroup"),
+    ] {
+        let _ = mount(kind, folder, None);
+    }
+    for (link, target) in [
+        ("/dev/fd", "/proc/self/fd"),
+        ("/dev/stdin", "/proc/self/fd/0"),
+        ("/dev/stdout", "/proc/self/fd/1"),
+        ("/dev/stderr", "/proc/self/fd/2"),
+    ] {
+        let _ = fs::remove_file(link);
+        symlink(target, link).context(link)?;
+    }
+    busybox(&["--install", "-s", "/bin"])?;
+    busybox(&["ip", "link", "set", "lo", "up"])
+}
+
+/// The status is ignored: a kernel without networking is still worth testing.
+fn busybox(arguments: &[&str]) -> io::Result<()> {
+    Command::new("/bin/busybox")
+        .args(arguments)
+        .stdin(Stdio::null())
+        .status()
+        .context("running busybox")
+        .map(drop)
+}
+
+fn mount(kind: &str, folder: &str, options: Option<&CStr>) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    rustix::mount::mount(kind, folder, kind, MountFlags::empty(), options)
+        .context(format_args!("mounting {folder}"))
+}

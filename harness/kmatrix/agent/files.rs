@@ -1,0 +1,102 @@
+//! Takes files from the host, and sends artifacts back.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+
+use crate::Context;
+use crate::port::Port;
+use crate::protocol::{self, ARTIFACTS_FOLDER, FilePart, Reply};
+
+#[derive(Default)]
+pub struct Receiver {
+    open: Option<File>,
+    failure: Option<io::Error>,
+}
+
+impl Receiver {
+    pub fn take(&mut self, part: &FilePart) {
+        if self.failure.is_none() {
+            self.failure = self.write(part).err();
+        }
+    }
+
+    /// Closes the last file, which could not be executed while open for writing.
+    pub fn finish(&mut self) -> io::Result<()> {
+        self.open = None;
+        self.failure.take().map_or(Ok(()), Err)
+    }
+
+    fn write(&mut self, part: &FilePart) -> io::Result<()> {
+        match part {
+            FilePart::Folder { path, mode } => {
+                let path = as_path(path);
+                if !path.is_dir() {
+                    fs::create_dir_all(path).context(path.display())?;
+                    fs::set_permissions(path, Permissions::from_mode(*mode))?;
+                }
+            }
+            FilePart::Symlink { path, target } => {
+                let path = as_path(path);
+                // Packages ship links such as /lib64, which the guest has already.
+                if !path.is_dir() {
+                    make_room(path)?;
+                    symlink(as_path(target), path).context(path.display())?;
+                }
+            }
+            FilePart::Start { path, mode } => self.open = Some(create(as_path(path), *mode)?),
+            FilePart::Data(data) => {
+                if let Some(file) = &mut self.open {
+                    file.write_all(data)
+                        .context("storing files (give the guest more memory)")?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn as_path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+pub fn create(path: &Path, mode: u32) -> io::Result<File> {
+    make_room(path)?;
+    let file = File::create(path).context(path.display())?;
+    file.set_permissions(Permissions::from_mode(mode))?;
+    Ok(file)
+}
+
+/// Unlinks first: writing through one of busybox's links would replace busybox.
+pub fn make_room(path: &Path) -> io::Result<()> {
+    let _ = fs::remove_file(path);
+    fs::create_dir_all(path.parent().unwrap_or(path)).context(path.display())
+}
+
+/// Sends and removes the regular files under the artifacts folder.
+pub fn send_artifacts(port: &mut Port) -> io::Result<()> {
+    let mut folders = vec![Path::new(ARTIFACTS_FOLDER).to_owned()];
+    while let Some(folder) = folders.pop() {
+        // The test may have removed the folder, or made one too deep to open.
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            let (path, kind) = (entry.path(), entry.file_type()?);
+            if kind.is_dir() {
+                folders.push(path);
+            } else if kind.is_file()
+                && let Ok(file) = File::open(&path)
+            {
+                let relative = path.strip_prefix(ARTIFACTS_FOLDER).unwrap_or(&path);
+                port.send(&Reply::Artifact(FilePart::Start {
+                    path: relative.as_os_str().as_bytes().to_vec().into(),
+                    mode: file.metadata()?.permissions().mode(),
+                }))?;
+                protocol::send_content(file, |part| port.send(&Reply::Artifact(part)))?;
+                let _ = fs::remove_file(path);
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! Reads and sets the kernel's state: CPUs, log, taint, clock and sysctls.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::time::{ClockId, Timespec, clock_settime};
+
+use crate::port::Port;
+use crate::protocol::{KernelMessage, Reply, Settings, State};
+use crate::{Context, sys};
+
+const CPUS: &str = "/sys/devices/system/cpu";
+
+/// The files stay open: that is faster, and a test may unmount or hide them.
+pub struct Kernel {
+    log: File,
+    possible: File,
+    online: File,
+    taint: File,
+    clear_warn_once: Option<File>,
+}
+
+impl Kernel {
+    pub fn open() -> io::Result<Self> {
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let log = rustix::fs::open("/dev/kmsg", flags, Mode::empty());
+        Ok(Self {
+            log: log.context("the kernel needs CONFIG_PRINTK")?.into(),
+            possible: File::open(format!("{CPUS}/possible"))?,
+            online: File::open(format!("{CPUS}/online"))?,
+            taint: File::open("/proc/sys/kernel/tainted")
+                .context("the kernel needs CONFIG_PROC_SYSCTL")?,
+            clear_warn_once: File::options()
+                .write(true)
+                .open("/sys/kernel/debug/clear_warn_once")
+                .ok(),
+        })
+    }
+
+    /// Sends the log first, so that the host has any report behind a new taint flag.
+    pub fn state(&mut self, port: &mut Port) -> io::Result<State> {
+        let taint = read_line(&self.taint)?.parse().map_err(io::Error::other)?;
+        while self.forward_log(port)? {}
+        Ok(State {
+            release: rustix::system::uname().release().to_string_lossy().into(),
+            possible: read_line(&self.possible)?,
+            online: read_line(&self.online)?,
+            taint,
+        })
+    }
+
+    pub fn rearm_warnings(&self) -> io::Result<()> {
+        match self.clear_warn_once.as_ref() {
+            Some(mut file) => file.write_all(b"1").context("re-arming warnings"),
+            None => Ok(()),
+        }
+    }
+
+    /// Sends one batch of new messages, and says whether there may be more.
+    pub fn forward_log(&mut self, port: &mut Port) -> io::Result<bool> {
+        const BATCH: usize = 256;
+        let mut messages = Vec::new();
+        let mut record = [0; 8192];
+        while messages.len() < BATCH {
+            match self.log.read(&mut record) {
+                Ok(length) => messages.push(parse(&String::from_utf8_lossy(&record[..length]))),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+                    messages.push(KernelMessage {
+                        microseconds: 0,
+                        from_kernel: false,
+                        text: "(the kernel overwrote messages here before they were read)".into(),
+                    });
+                }
+                Err(error) => return Err(error).context("reading the kernel log"),
+            }
+        }
+        let full = messages.len() == BATCH;
+        if !messages.is_empty() {
+            port.send(&Reply::KernelLog(messages))?;
+        }
+        Ok(full)
+    }
+}
+
+impl AsFd for Kernel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.log.as_fd()
+    }
+}
+
+/// A record is `PRIORITY,SEQUENCE,MICROSECONDS,FLAGS;TEXT`. The kernel gives its own messages
+/// facility 0, which no writer to `/dev/kmsg` can have.
+fn parse(record: &str) -> KernelMessage {
+    let (header, text) = record.split_once(';').unwrap_or(("", record));
+    let field = |index| {
+        header
+            .split(',')
+            .nth(index)
+            .and_then(|text| text.parse().ok())
+    };
+    let text = text.lines().next().unwrap_or_default();
+    KernelMessage {
+        microseconds: field(2).unwrap_or(0),
+        from_kernel: field(0).unwrap_or(0) < 8,
+        text: text.replace("\\x0a", "\n").replace("\\x09", "\t"),
+    }
+}
+
+fn read_line(file: &File) -> io::Result<String> {
+    let mut text = [0; 1024];
+    let length = file.read_at(&mut text, 0)?;
+    Ok(String::from_utf8_lossy(&text[..length]).trim().to_owned())
+}
+
+/// The guest boots with CPU 0 alone.
+pub fn set_online(cpus: &[u32]) -> io::Result<()> {
+    let set = |cpu: u32, value| {
+        let file = File::options()
+            .write(true)
+            .open(format!("{CPUS}/cpu{cpu}/online"));
+        file.context("it is absent, or the kernel lacks CONFIG_HOTPLUG_CPU")
+            .and_then(|file| file.write_at(value, 0))
+    };
+    for &cpu in cpus.iter().filter(|&&cpu| cpu != 0) {
+        set(cpu, b"1").context(format_args!("CPU {cpu} did not come online"))?;
+    }
+    if !cpus.contains(&0) {
+        set(0, b"0").context("CPU 0 did not go offline")?;
+    }
+    Ok(())
+}
+
+pub fn configure(settings: &Settings) -> io::Result<()> {
+    let now = Timespec::try_from(settings.now).map_err(io::Error::other)?;
+    clock_settime(ClockId::Realtime, now).context("setting the clock")?;
+    sys::reseed(settings.entropy).context("seeding the random generator")?;
+    for (name, value) in &settings.sysctls {
+        // As for sysctl(8), a name with slashes keeps its dots.
+        let path = if name.contains('/') {
+            name.clone()
+        } else {
+            name.replace('.', "/")
+        };
+        fs::write(format!("/proc/sys/{path}"), value).context(format_args!("sysctl {name}"))?;
+    }
+    Ok(())
+}
+
+/// Waits for an RCU grace period. One CPU needs none, and the call then returns at once.
+pub fn settle() {
+    let _ = rustix::thread::membarrier(rustix::thread::MembarrierCommand::Global);
+}

@@ -1,0 +1,59 @@
+//! The calls that have no safe wrapper.
+#![expect(unsafe_code, reason = "the system-call edge")]
+
+use std::fs::File;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::ioctl::{NoArg, Opcode, Setter, ioctl, opcode};
+
+#[repr(C)]
+struct RandPoolInfo {
+    entropy_bits: i32,
+    length: i32,
+    bytes: [u8; 32],
+}
+
+const RNDADDENTROPY: Opcode = opcode::write::<[i32; 2]>(b'R', 3);
+const RNDRESEEDCRNG: Opcode = opcode::none(b'R', 7);
+
+/// Credits the bytes, so that `getrandom` never blocks, and puts them to use at once.
+pub fn reseed(bytes: [u8; 32]) -> io::Result<()> {
+    let random = File::open("/dev/urandom")?;
+    let pool = RandPoolInfo {
+        entropy_bits: 256,
+        length: 32,
+        bytes,
+    };
+    // SAFETY: the request reads a `rand_pool_info` followed by `length` bytes, which `pool` is.
+    unsafe { ioctl(&random, Setter::<RNDADDENTROPY, _>::new(pool)) }?;
+    // SAFETY: the request takes no argument. Kernels before 4.17 lack it and reseed by themselves.
+    let _ = unsafe { ioctl(&random, NoArg::<RNDRESEEDCRNG>::new()) };
+    Ok(())
+}
+
+/// Makes the child lead a session whose terminal is its standard input.
+pub fn take_terminal(command: &mut Command) {
+    // SAFETY: the agent has one thread, and the closure only makes system calls.
+    unsafe {
+        command.pre_exec(|| {
+            rustix::process::setsid()?;
+            Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)
+        });
+    }
+}
+
+/// Keeps the child from inheriting the agent's immunity to the out-of-memory killer.
+pub fn allow_oom_kill(command: &mut Command) {
+    // SAFETY: the agent has one thread, and the closure only makes system calls.
+    unsafe {
+        command.pre_exec(|| {
+            let file =
+                rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY, Mode::empty())?;
+            rustix::io::write(file, b"0")?;
+            Ok(())
+        });
+    }
+}

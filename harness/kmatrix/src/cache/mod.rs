@@ -1,0 +1,277 @@
+//! A folder of entries, each made once under a key that names everything it depends on.
+//!
+//! An entry is built beside its place and renamed into it, so a half-made one is never found.
+//! File locks let runs share the cache: one builds while the others wait, and an entry in use
+//! cannot be pruned.
+
+mod prune;
+
+use std::fs::{self, File};
+use std::hash::{Hash, Hasher};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
+
+use crate::config::keywords;
+
+keywords!(Kind "kind of entry" {
+    Download = "downloads",
+    Kernel = "kernels",
+    Packages = "packages",
+    Initramfs = "initramfs",
+    Snapshot = "snapshots",
+    Tool = "tools",
+});
+
+impl Kind {
+    pub const ALL: [Self; 6] = [
+        Self::Download,
+        Self::Kernel,
+        Self::Packages,
+        Self::Initramfs,
+        Self::Snapshot,
+        Self::Tool,
+    ];
+}
+
+/// Raise this when an entry's content changes for the same inputs.
+const LAYOUT: u32 = 1;
+
+pub struct Cache {
+    root: PathBuf,
+    grew: AtomicBool,
+}
+
+/// A folder in the cache, safe from pruning for as long as this value lives.
+#[derive(Debug)]
+pub struct Entry {
+    path: PathBuf,
+    _in_use: File,
+}
+
+impl Entry {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn join(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.path.join(name)
+    }
+}
+
+impl Cache {
+    pub fn open() -> Result<Self> {
+        let root = match std::env::var_os("KMATRIX_CACHE").filter(|path| !path.is_empty()) {
+            Some(path) => path.into(),
+            None => {
+                crate::host::user_folder("XDG_CACHE_HOME", ".cache").context("set KMATRIX_CACHE")?
+            }
+        };
+        Self::at(&root)
+    }
+
+    pub fn at(root: &Path) -> Result<Self> {
+        let root = fs::create_dir_all(root)
+            .and_then(|()| root.canonicalize())
+            .with_context(|| {
+                format!(
+                    "cannot use {} as the cache; set KMATRIX_CACHE",
+                    root.display()
+                )
+            })?;
+        Ok(Self {
+            root,
+            grew: AtomicBool::new(false),
+        })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    fn place(&self, kind: Kind, key: &str) -> PathBuf {
+        self.root.join(kind.to_string()).join(key)
+    }
+
+    pub fn find(&self, kind: Kind, key: &str) -> Option<Entry> {
+        let path = self.place(kind, key);
+        let folder = File::open(&path).ok()?;
+        folder.lock_shared().ok()?;
+        // It may have been pruned while the lock was awaited.
+        let entry = Entry {
+            path,
+            _in_use: folder.try_clone().ok()?,
+        };
+        is_still_at(&folder, &entry.path).then(|| {
+            let _ = folder.set_modified(SystemTime::now());
+            entry
+        })
+    }
+
+    /// Returns the entry, after calling `build` on an empty folder if it is not there yet.
+    pub fn entry(
+        &self,
+        kind: Kind,
+        key: &str,
+        build: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<Entry> {
+        if let Some(entry) = self.find(kind, key) {
+            return Ok(entry);
+        }
+        let path = self.place(kind, key);
+        let _builder = lock_builder(&path)
+            .with_context(|| format!("writing to the cache at {}", path.display()))?;
+        if let Some(entry) = self.find(kind, key) {
+            return Ok(entry);
+        }
+        let partial = path.with_extension("partial");
+        let _ = fs::remove_dir_all(&partial);
+        fs::create_dir(&partial)?;
+        if let Err(error) = build(&partial) {
+            let _ = fs::remove_dir_all(&partial);
+            return Err(error);
+        }
+        let folder = File::open(&partial)?;
+        folder.lock_shared()?;
+        fs::rename(&partial, &path)?;
+        self.grew.store(true, Ordering::Relaxed);
+        Ok(Entry {
+            path,
+            _in_use: folder,
+        })
+    }
+
+    /// Removes a damaged entry, unless another run has replaced it already.
+    pub fn discard(entry: Entry) -> Result<()> {
+        let Entry {
+            path,
+            _in_use: folder,
+        } = entry;
+        let _builder = lock_builder(&path)?;
+        if is_still_at(&folder, &path) {
+            remove(&path)?;
+        }
+        Ok(())
+    }
+
+    /// A turn at something that is not an entry, such as a lock file's update.
+    pub fn exclusive(&self, name: &str) -> Result<File> {
+        Ok(lock_builder(&self.root.join(name))?)
+    }
+}
+
+fn is_still_at(folder: &File, path: &Path) -> bool {
+    matches!((folder.metadata(), path.metadata()), (Ok(held), Ok(named)) if held.ino() == named.ino())
+}
+
+fn builder_lock_file(path: &Path) -> io::Result<File> {
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    File::options()
+        .create(true)
+        .append(true)
+        .open(path.with_extension("lock"))
+}
+
+fn lock_builder(path: &Path) -> io::Result<File> {
+    let lock = builder_lock_file(path)?;
+    lock.lock()?;
+    Ok(lock)
+}
+
+/// Renames first, so that an interrupted removal leaves no half of an entry in its place.
+/// The caller holds the builder's lock.
+fn remove(path: &Path) -> io::Result<()> {
+    let partial = path.with_extension("partial");
+    if *path != partial {
+        let _ = fs::remove_dir_all(&partial);
+        fs::rename(path, &partial)?;
+    }
+    fs::remove_dir_all(partial)
+}
+
+/// A key for these inputs. `Hash` may differ between compilers, which only costs a rebuild.
+pub fn key(inputs: impl Hash) -> String {
+    struct Inputs(Sha256);
+    impl Hasher for Inputs {
+        fn write(&mut self, bytes: &[u8]) {
+            self.0.update(bytes);
+        }
+        fn finish(&self) -> u64 {
+            0
+        }
+    }
+    let mut hasher = Inputs(Sha256::new());
+    (LAYOUT, inputs).hash(&mut hasher);
+    hex::encode(&hasher.0.finalize()[..16])
+}
+
+/// Stands for a file's content in a key, where hashing it on every run would be slow.
+pub fn file_identity(path: &Path) -> Result<impl Hash + use<>> {
+    let file = path
+        .metadata()
+        .with_context(|| path.display().to_string())?;
+    Ok((
+        path.to_owned(),
+        file.ino(),
+        file.len(),
+        file.mtime(),
+        file.mtime_nsec(),
+        file.ctime(),
+        file.ctime_nsec(),
+    ))
+}
+
+pub fn sha256_of(path: &Path) -> Result<String> {
+    let mut hasher = Sha256::new();
+    File::open(path)
+        .and_then(|file| {
+            io::copy(
+                &mut io::BufReader::with_capacity(1 << 18, file),
+                &mut hasher,
+            )
+        })
+        .with_context(|| path.display().to_string())?;
+    Ok(hex::encode(hasher.finalize()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicU32;
+
+    use super::*;
+
+    #[test]
+    fn an_entry_is_built_once_and_a_failed_build_leaves_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = Cache::at(folder.path()).unwrap();
+        let half_made = |path: &Path| {
+            fs::write(path.join("half"), "")?;
+            anyhow::bail!("interrupted")
+        };
+        assert!(cache.entry(Kind::Tool, "a", half_made).is_err());
+        assert!(cache.find(Kind::Tool, "a").is_none());
+
+        let builds = AtomicU32::new(0);
+        let build = |path: &Path| {
+            Ok(fs::write(
+                path.join("file"),
+                builds.fetch_add(1, Ordering::SeqCst).to_string(),
+            )?)
+        };
+        std::thread::scope(|threads| {
+            for _ in 0..8 {
+                threads.spawn(|| {
+                    let entry = cache.entry(Kind::Tool, "a", build).unwrap();
+                    assert_eq!(fs::read_to_string(entry.join("file")).unwrap(), "0");
+                    assert!(!entry.join("half").exists());
+                });
+            }
+        });
+        assert_eq!(builds.into_inner(), 1);
+    }
+}

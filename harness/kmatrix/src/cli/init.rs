@@ -1,0 +1,117 @@
+//! `kmatrix init`: a first matrix.yaml, from what the project's folder has.
+
+use std::fmt::Write as _;
+use std::fs;
+use std::io::Write as _;
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::error::usage;
+use crate::ui;
+
+const SCHEMA: &str = "# For help in an editor: kmatrix schema > matrix.schema.json\n";
+
+const PROFILES: &str = r#"
+profiles:
+  default:
+    # Every kernel and architecture, with CPUs 0, 2 and 5 online out of 8.
+    - { topologies: [hole] }
+    # The other CPU layouts, on one kernel.
+    - { kernels: ["6.12"], topologies: [equal, spare, no-cpu0, sparse, wide] }
+  quick:
+    - { kernels: ["6.12"], topologies: [hole] }
+
+# A skip fails the run unless it is listed here, and so does an entry that no longer holds.
+# expect:
+#   - { kernels: ["5.10"], tests: "tests::needs_new_kernel", outcome: skip, reason: added in 5.13 }
+"#;
+
+/// Where projects keep what their tests read.
+const DATA_FOLDERS: [&str; 5] = ["tests", "test", "testdata", "test-data", "fixtures"];
+const SCRIPTS: [&str; 6] = [
+    "test.sh",
+    "run-tests.sh",
+    "run_tests.sh",
+    "tests/run.sh",
+    "test/run.sh",
+    "tests/test.sh",
+];
+
+pub fn run() -> Result<()> {
+    let suites = if Path::new("Cargo.toml").exists() {
+        cargo_suite()?
+    } else {
+        command_suite()
+    };
+    let mut file =
+        fs::File::create_new("matrix.yaml").map_err(|error| usage!("matrix.yaml: {error}"))?;
+    write!(file, "{SCHEMA}format: 1\n\nsuites:\n{suites}{PROFILES}")?;
+    ui::note(
+        "wrote matrix.yaml. Read it, run `kmatrix matrix --profile quick`, and keep kmatrix-results/ out of git",
+    );
+    Ok(())
+}
+
+/// JSON is YAML, and quotes any name.
+fn list(items: &[String]) -> String {
+    serde_json::Value::from(items)
+        .to_string()
+        .replace("\",\"", "\", \"")
+}
+
+fn data_folders(package: &Path) -> impl Iterator<Item = String> {
+    DATA_FOLDERS
+        .iter()
+        .map(|name| package.join(name))
+        .filter(|path| path.is_dir())
+        .map(|path| path.display().to_string())
+}
+
+fn cargo_suite() -> Result<String> {
+    let metadata = cargo_metadata::MetadataCommand::new()
+        .exec()
+        .map_err(|error| usage!("{error}"))?;
+    let here = std::env::current_dir()?;
+    let mut suite = "  tests:\n    # All that `cargo test` runs, except doctests. `test: NAME` picks one target.\n    cargo:".to_owned();
+    if metadata
+        .packages
+        .iter()
+        .any(|package| package.name == "libbpf-sys")
+    {
+        suite += "\n      # libbpf links these, and a guest needs static ones of its own architecture.\n      libraries: [libelf-dev, zlib1g-dev]\n";
+    } else {
+        suite += " {}\n";
+    }
+    let members = metadata.workspace_packages();
+    let folders = members.iter().filter_map(|package| {
+        package
+            .manifest_path
+            .parent()?
+            .as_std_path()
+            .strip_prefix(&here)
+            .ok()
+    });
+    let files: Vec<_> = folders.flat_map(data_folders).collect();
+    let _ = writeln!(
+        suite,
+        "    # What the tests read. It lies at the same paths in the guest.\n    files: {}",
+        list(&files)
+    );
+    Ok(suite)
+}
+
+fn command_suite() -> String {
+    let mut files: Vec<_> = data_folders(Path::new("")).collect();
+    let command = match SCRIPTS.into_iter().find(|script| Path::new(script).is_file()) {
+        Some(script) => {
+            files.extend((!script.contains('/')).then(|| script.into()));
+            format!("command: [bash, {script}]")
+        }
+        None => "# Put your tests' command here. {arch} stands for x86_64 or aarch64.\n    command: [uname, -a]".into(),
+    };
+    format!(
+        "  tests:\n    {command}\n    files: {}\n    # packages: [bpftrace]\n    # output: tap\n",
+        list(&files)
+    )
+}

@@ -1,0 +1,123 @@
+//! The command line.
+
+mod bisect;
+mod cache;
+mod doctor;
+mod flags;
+mod init;
+mod lock;
+mod matrix;
+mod report;
+mod run;
+mod shell;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+
+use crate::error::is_usage;
+use crate::results::status;
+use crate::ui;
+
+/// Run tests on real kernels, architectures and CPU layouts under QEMU.
+#[derive(Parser)]
+#[command(name = "kmatrix", version)]
+enum Command {
+    /// Run the suites of matrix.yaml in every cell of a profile
+    Matrix(matrix::MatrixArgs),
+    /// Run one command in a guest, or in several and compare them
+    Run(run::RunArgs),
+    /// Open a terminal in a guest
+    Shell(shell::ShellArgs),
+    /// Find the first bad commit or kernel
+    Bisect(bisect::BisectArgs),
+    /// Merge, render or compare result folders
+    Report(report::ReportArgs),
+    /// List the cells that `matrix` would run, and those that no machine can be
+    Plan(matrix::PlanArgs),
+    /// Write a matrix.yaml for the project in this folder
+    Init,
+    /// Pin the project's kernels and packages in kernels.lock
+    Lock(lock::LockArgs),
+    /// Download all that the cells need, for working offline
+    Fetch(lock::FetchArgs),
+    /// Show, prune, export or import the cache
+    Cache(cache::CacheArgs),
+    /// Check this host, and say how to install what it lacks
+    Doctor(doctor::DoctorArgs),
+    /// Print the JSON Schema of matrix.yaml
+    Schema,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    fn run(self) -> Result<u8> {
+        match self {
+            Self::Matrix(args) => return matrix::run(&args),
+            Self::Run(args) => return run::run(&args),
+            Self::Shell(args) => return shell::run(&args),
+            Self::Bisect(args) => return bisect::run(&args),
+            Self::Report(args) => return report::run(&args),
+            Self::Doctor(args) => return doctor::run(&args),
+            Self::Plan(args) => matrix::plan(&args)?,
+            Self::Init => init::run()?,
+            Self::Lock(args) => lock::lock(&args)?,
+            Self::Fetch(args) => lock::fetch(&args)?,
+            Self::Cache(args) => cache::run(&args)?,
+            Self::Schema => ui::print(&format!(
+                "{:#}\n",
+                schemars::schema_for!(crate::config::MatrixFile).as_value()
+            )),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "kmatrix", &mut script);
+                ui::print(&String::from_utf8_lossy(&script));
+            }
+        }
+        Ok(status::AS_EXPECTED)
+    }
+}
+
+/// Runs the `kmatrix` command with this process's arguments.
+pub fn main() -> ExitCode {
+    // Any other status could be the guest command's own.
+    let wraps_command = std::env::args_os()
+        .nth(1)
+        .is_some_and(|name| name == "run" || name == "shell");
+    let usage_status = if wraps_command {
+        status::HARNESS_FAILED
+    } else if std::env::args_os().any(|word| word == "--git-bisect") {
+        status::BISECT_ABORT
+    } else {
+        status::USAGE
+    };
+    let status = match Command::try_parse() {
+        Ok(command) => command.run().unwrap_or_else(|error| {
+            ui::note(format_args!("{error:#}"));
+            if is_usage(&error) {
+                usage_status
+            } else {
+                status::HARNESS_FAILED
+            }
+        }),
+        Err(error) => {
+            let _ = error.print();
+            if error.use_stderr() {
+                usage_status
+            } else {
+                status::AS_EXPECTED
+            }
+        }
+    };
+    ExitCode::from(status)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_flags_are_consistent() {
+        <super::Command as clap::CommandFactory>::command().debug_assert();
+    }
+}

@@ -1,0 +1,116 @@
+//! The kernel catalogue: where each kernel comes from, and what it can do.
+
+use std::path::PathBuf;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{Flag, Format, Launcher, List, Named};
+use crate::arch::Arch;
+use crate::debian::Wanted;
+use crate::debian::download::is_sha256;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CatalogueFile {
+    #[serde(rename = "format")]
+    _format: Format,
+    pub kernels: Named<Kernel>,
+}
+
+/// Give `suite` and `packages`, or `path`, or `url` and `sha256`. `{arch}` stands for amd64 or arm64.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Kernel {
+    /// The Debian suite that has the packages, such as trixie-backports.
+    pub suite: Option<String>,
+    /// The Debian packages with the image, its config and its modules.
+    pub packages: List<String>,
+    /// Packages to use under virtme-ng instead. A Debian kernel without these is left out there.
+    pub virtme_ng_packages: List<String>,
+    /// An image, a build tree or a .deb, relative to this file.
+    pub path: Option<PathBuf>,
+    /// A folder of modules for an image, such as lib/modules/RELEASE.
+    pub modules: Option<PathBuf>,
+    /// An image or a .deb.
+    pub url: Option<String>,
+    /// The SHA-256 of what `url` gives.
+    pub sha256: Option<String>,
+    /// The architectures that it exists for. Default: all.
+    pub arches: Option<List<Arch>>,
+    /// Whether CPU 0 can go offline on `x86_64`. Linux dropped that after 6.4.
+    pub cpu0_hotplug: Flag,
+    /// Kernel arguments that it always needs.
+    pub args: List<String>,
+    /// Kernel arguments that it needs when the possible mask has a hole.
+    pub sparse_args: List<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum KernelSource {
+    Debian(Wanted),
+    Local {
+        path: PathBuf,
+        modules: Option<PathBuf>,
+    },
+    Url {
+        url: String,
+        sha256: String,
+    },
+}
+
+impl Kernel {
+    pub fn check(&self) -> Result<(), &'static str> {
+        let from_debian = self.suite.is_some() || !self.packages.is_empty();
+        match (from_debian, &self.path, &self.url) {
+            (true, None, None) if self.suite.is_none() || self.packages.is_empty() => {
+                Err("a Debian kernel needs both `suite` and `packages`")
+            }
+            (false, None, Some(_)) if !self.sha256.as_deref().is_some_and(is_sha256) => {
+                Err("a `url` needs the file's `sha256`, as 64 hexadecimal digits")
+            }
+            (_, None, _) if self.modules.is_some() => Err("`modules` goes with `path`"),
+            (true, None, None) | (false, Some(_), None) | (false, None, Some(_)) => Ok(()),
+            _ => Err(
+                "give a kernel one source: `suite` with `packages`, `path`, or `url` with `sha256`",
+            ),
+        }
+    }
+
+    pub fn exists_for(&self, arch: Arch) -> bool {
+        self.arches
+            .as_ref()
+            .is_none_or(|arches| arches.contains(&arch))
+    }
+
+    /// Nothing for a Debian kernel that has no packages for the launcher.
+    pub fn source(&self, arch: Arch, launcher: Launcher) -> Option<KernelSource> {
+        let fill = |text: &str| text.replace("{arch}", arch.debian());
+        let fill_path = |path: &PathBuf| {
+            path.to_str()
+                .map_or_else(|| path.clone(), |text| fill(text).into())
+        };
+        if let Some(path) = &self.path {
+            return Some(KernelSource::Local {
+                path: fill_path(path),
+                modules: self.modules.as_ref().map(fill_path),
+            });
+        }
+        if let Some(url) = &self.url {
+            return Some(KernelSource::Url {
+                url: fill(url),
+                sha256: self.sha256.as_ref()?.to_lowercase(),
+            });
+        }
+        let packages = match launcher {
+            Launcher::Qemu => &self.packages,
+            Launcher::VirtmeNg => &self.virtme_ng_packages,
+        };
+        let suite = self.suite.as_ref().filter(|_| !packages.is_empty())?;
+        Some(KernelSource::Debian(Wanted::alone(
+            suite,
+            arch,
+            packages.iter().map(|name| fill(name)),
+        )))
+    }
+}

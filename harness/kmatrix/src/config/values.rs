@@ -1,0 +1,254 @@
+//! The small value types of the configuration files. Each is read from its text as typed.
+
+use std::fmt::{self, Display};
+use std::marker::PhantomData;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::{self, Visitor};
+
+use crate::error::unknown;
+
+/// Parses inside the visitor, so that an error points at the scalar and not at its parent.
+pub struct Parse<T>(pub PhantomData<T>);
+
+impl<T: FromStr<Err: Display>> Visitor<'_> for Parse<T> {
+    type Value = T;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("one value, not a list or a mapping")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
+    }
+}
+
+/// Makes a type with `FromStr` and `Display` a scalar for serde and the JSON Schema.
+macro_rules! text_scalar {
+    ($type:ty) => {
+        $crate::config::text_scalar!($type, { "type": ["string", "number"] });
+    };
+    ($type:ty, $schema:tt) => {
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                from.deserialize_str($crate::config::Parse(std::marker::PhantomData))
+            }
+        }
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                to.collect_str(self)
+            }
+        }
+        impl schemars::JsonSchema for $type {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($type).into()
+            }
+            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                schemars::json_schema!($schema)
+            }
+        }
+    };
+}
+pub(crate) use text_scalar;
+
+/// Declares an enum whose values are words, in any letter case.
+macro_rules! keywords {
+    ($(#[$meta:meta])* $type:ident $kind:literal { $($(#[$attribute:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum $type { $($(#[$attribute])* $variant),+ }
+
+        impl std::fmt::Display for $type {
+            fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+                formatter.pad(match self { $(Self::$variant => $word),+ })
+            }
+        }
+        impl std::str::FromStr for $type {
+            type Err = String;
+            fn from_str(text: &str) -> Result<Self, String> {
+                match text.to_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err($crate::error::unknown($kind, text, [$($word),+])),
+                }
+            }
+        }
+        $crate::config::text_scalar!($type, { "enum": [$($word),+] });
+    };
+}
+pub(crate) use keywords;
+
+pub const NEWER_FORMAT: &str =
+    "this kmatrix reads `format: 1`; a higher format needs a newer kmatrix";
+
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+#[serde(into = "u32")]
+pub struct Format;
+
+impl Visitor<'_> for Format {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("the number 1")
+    }
+
+    fn visit_u64<E: de::Error>(self, version: u64) -> Result<Self, E> {
+        self.visit_str(&version.to_string())
+    }
+
+    fn visit_str<E: de::Error>(self, version: &str) -> Result<Self, E> {
+        (version == "1")
+            .then_some(self)
+            .ok_or(E::custom(NEWER_FORMAT))
+    }
+}
+
+impl<'de> Deserialize<'de> for Format {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_any(Self)
+    }
+}
+
+impl From<Format> for u32 {
+    fn from(_: Format) -> Self {
+        1
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flag(pub bool);
+
+impl FromStr for Flag {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_lowercase().as_str() {
+            "true" | "yes" | "on" => Ok(Self(true)),
+            "false" | "no" | "off" => Ok(Self(false)),
+            _ => Err(unknown("value", text, ["true", "false"])),
+        }
+    }
+}
+
+impl Display for Flag {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+text_scalar!(Flag, { "enum": [true, false, "yes", "no"] });
+
+/// A time such as `90s` or `2m`; a bare number is seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span(pub Duration);
+
+impl FromStr for Span {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const YEAR: Duration = Duration::from_hours(365 * 24);
+        let unit = if text.parse::<f64>().is_ok() { "s" } else { "" };
+        humantime::parse_duration(&format!("{}{unit}", text.to_lowercase()))
+            .ok()
+            .filter(|span| !span.is_zero() && *span <= YEAR)
+            .map(Self)
+            .ok_or_else(|| {
+                format!("`{text}` is not a time from 1ms to a year; write one like 90s or 5m")
+            })
+    }
+}
+
+impl Display for Span {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(formatter)
+    }
+}
+
+text_scalar!(Span);
+
+/// A size such as `512M` or `2G`, in binary units; a bare number is mebibytes, as for QEMU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Size {
+    pub mebibytes: u32,
+}
+
+impl Size {
+    pub fn bytes(self) -> u64 {
+        u64::from(self.mebibytes) << 20
+    }
+}
+
+impl FromStr for Size {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (number, unit) = text.split_at(
+            text.find(|c: char| !c.is_ascii_digit())
+                .unwrap_or(text.len()),
+        );
+        let factor = match unit.trim().to_lowercase().as_str() {
+            "" | "m" | "mb" | "mib" => Some(1),
+            "g" | "gb" | "gib" => Some(1024),
+            _ => None,
+        };
+        factor
+            .and_then(|factor| number.parse::<u32>().ok()?.checked_mul(factor))
+            .map(|mebibytes| Self { mebibytes })
+            .ok_or_else(|| format!("`{text}` is not a size; write a whole number like 512M or 2G"))
+    }
+}
+
+impl Display for Size {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}M", self.mebibytes)
+    }
+}
+
+text_scalar!(Size);
+
+/// A regular expression, matched against bytes.
+#[derive(Clone, Debug)]
+pub struct Pattern(pub regex::bytes::Regex);
+
+impl FromStr for Pattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.is_empty() {
+            return Err(
+                "an empty pattern matches anything; one that starts with # needs quotes".into(),
+            );
+        }
+        let regex = regex::bytes::Regex::new(text);
+        regex.map(Self).map_err(|error| error.to_string())
+    }
+}
+
+impl Display for Pattern {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+text_scalar!(Pattern);
+
+/// Any scalar, as typed: `1`, `0x10` and `true` stay text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Text(pub String);
+
+impl FromStr for Text {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Ok(Self(text.into()))
+    }
+}
+
+impl Display for Text {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+text_scalar!(Text, { "type": ["string", "number", "boolean"] });

@@ -1,0 +1,5 @@
+//! The kmatrix command.
+
+fn main() -> std::process::ExitCode {
+    kmatrix::main()
+}

@@ -1,0 +1,395 @@
+//! results.json. Fields may be added with a default; none is ever renamed or removed.
+
+use std::collections::{BTreeMap, HashSet};
+use std::num::NonZeroU32;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::arch::Arch;
+use crate::config::{Format, KernelSource, Launcher, is_plain_name, keywords};
+use crate::cpus::Topology;
+use crate::error::usage;
+use crate::plan::{Cell, CellId};
+use crate::verdict::{Outcome, Verdict};
+use crate::vm::Accelerator;
+
+pub const FILE: &str = "results.json";
+/// The folder beside it with the cells' logs.
+pub const LOGS: &str = "cells";
+const MAX_FILE_BYTES: u64 = 2 << 30;
+/// The suite of results that concern a whole cell. No real suite can have this name.
+pub const WHOLE_CELL: &str = "(cell)";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Results {
+    pub format: Format,
+    #[serde(default)]
+    pub kmatrix: String,
+    /// RFC 3339, in UTC.
+    #[serde(default)]
+    pub started: String,
+    #[serde(default)]
+    pub seconds: f64,
+    pub git_commit: Option<String>,
+    /// The flags that shaped its guests, as words.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub guest_flags: Vec<String>,
+    /// Its `--repeat`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repeat: Option<NonZeroU32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shard: Option<Shard>,
+    pub cells: Vec<CellResult>,
+}
+
+/// Marks results as one part of a run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Shard {
+    /// From 1.
+    pub index: usize,
+    pub count: usize,
+    /// A hash of what the whole run does and how it is split.
+    pub plan: String,
+    /// The ids of the whole run's cells, in order.
+    pub cells: Vec<String>,
+}
+
+/// Where a cell's kernel came from. One from a URL has none, since a URL may hold a password.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Source {
+    Debian {
+        suite: String,
+        packages: Vec<String>,
+    },
+    Local {
+        path: String,
+        modules: Option<String>,
+    },
+}
+
+impl Source {
+    fn of(source: &KernelSource) -> Option<Self> {
+        let text = |path: &PathBuf| path.display().to_string();
+        match source {
+            KernelSource::Debian(wanted) => Some(Self::Debian {
+                suite: wanted.suite.clone(),
+                packages: wanted.packages.iter().cloned().collect(),
+            }),
+            KernelSource::Local { path, modules } => Some(Self::Local {
+                path: text(path),
+                modules: modules.as_ref().map(text),
+            }),
+            KernelSource::Url { .. } => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CellResult {
+    pub id: String,
+    pub kernel: String,
+    pub arch: Arch,
+    pub topology: String,
+    pub launcher: Launcher,
+    #[serde(default)]
+    pub icount: bool,
+    pub planned: Option<Topology>,
+    /// The suites that it was to run.
+    #[serde(default)]
+    pub suites: Vec<String>,
+    pub source: Option<Source>,
+    /// What its kernel needs for its topology.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub kernel_args: Vec<String>,
+    /// Missing if no guest booted.
+    pub observed: Option<Observed>,
+    pub provenance: Option<Provenance>,
+    /// The folder with its console and kernel logs, relative to results.json.
+    #[serde(default)]
+    pub logs: String,
+    #[serde(default)]
+    pub seconds: f64,
+    pub tests: Vec<TestResult>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Observed {
+    pub release: String,
+    pub possible: String,
+    pub online: String,
+}
+
+/// What reproduces a cell.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Provenance {
+    pub kernel_sha256: String,
+    pub initramfs_sha256: String,
+    /// The Debian packages of its kernel, tools and suites, as in kernels.lock.
+    pub pins: Vec<crate::debian::Pin>,
+    pub qemu_version: String,
+    /// The command that booted its first guest.
+    pub command_line: Vec<String>,
+    pub accelerator: Accelerator,
+    /// Whether that guest came from a snapshot.
+    pub restored: bool,
+    pub git_commit: Option<String>,
+}
+
+keywords!(
+    /// What an `error` kept from happening.
+    Stage "stage" { Build = "build", Boot = "boot", Host = "host", NotRun = "not-run" }
+);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TestResult {
+    pub suite: String,
+    pub name: String,
+    pub outcome: Outcome,
+    pub seconds: f64,
+    #[serde(default)]
+    pub metrics: BTreeMap<String, f64>,
+    /// Why it is not a pass. The first line is a summary.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub message: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stage: Option<Stage>,
+    /// The head and tail of its output, if it fails the run.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub output: String,
+    /// The file with its output, and the folder with its artifacts, relative to results.json.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub artifacts: Option<String>,
+    /// The shell command that runs it again, if it fails the run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rerun: Option<String>,
+}
+
+impl TestResult {
+    pub fn new(suite: &str, name: &str, Verdict { outcome, message }: Verdict) -> Self {
+        Self {
+            suite: suite.into(),
+            name: name.into(),
+            outcome,
+            seconds: 0.0,
+            metrics: BTreeMap::new(),
+            message,
+            stage: None,
+            output: String::new(),
+            log: None,
+            artifacts: None,
+            rerun: None,
+        }
+    }
+
+    pub fn error(suite: &str, name: &str, stage: Stage, message: impl Into<String>) -> Self {
+        Self {
+            stage: Some(stage),
+            ..Self::new(suite, name, Verdict::new(Outcome::Error, message))
+        }
+    }
+
+    pub fn full_name(&self) -> String {
+        format!("{}::{}", self.suite, self.name)
+    }
+
+    pub fn summary(&self) -> &str {
+        self.message.lines().next().unwrap_or_default()
+    }
+}
+
+/// Leaves out the results about a whole cell, and a TAP producer's own where it has reported any.
+pub fn proper<'a>(
+    tests: impl Iterator<Item = &'a TestResult> + Clone,
+) -> impl Iterator<Item = &'a TestResult> {
+    let named = tests.clone().filter(|test| test.name != test.suite);
+    let reporting: HashSet<_> = named.map(|test| &test.suite).collect();
+    tests.filter(move |test| {
+        test.suite != WHOLE_CELL && (test.name != test.suite || !reporting.contains(&test.suite))
+    })
+}
+
+impl CellResult {
+    /// A cell starts with this error and loses it only by finishing, so that a missing result is
+    /// never a pass.
+    pub fn not_run(cell: &Cell) -> Self {
+        let id = &cell.id;
+        Self {
+            id: id.to_string(),
+            kernel: id.kernel.clone(),
+            arch: id.arch,
+            topology: id.topology.clone(),
+            launcher: id.launcher,
+            icount: id.icount,
+            planned: Some(cell.cpus.clone()),
+            suites: cell.suites.clone(),
+            source: Source::of(&cell.source),
+            kernel_args: cell.kernel_args.clone(),
+            observed: None,
+            provenance: None,
+            logs: format!("{LOGS}/{}", id.to_string().replace('/', "=")),
+            seconds: 0.0,
+            tests: vec![TestResult::error(
+                WHOLE_CELL,
+                "not run",
+                Stage::NotRun,
+                "the run ended before this cell did",
+            )],
+        }
+    }
+
+    /// Its results that fail the run.
+    pub fn failures(&self) -> impl Iterator<Item = &TestResult> {
+        (self.tests.iter()).filter(|test| !test.outcome.is_as_expected())
+    }
+
+    pub fn cpus(&self) -> Option<Topology> {
+        self.planned.clone().or_else(|| {
+            let observed = self.observed.as_ref()?;
+            Some(Topology {
+                possible: observed.possible.parse().ok()?,
+                online: observed.online.parse().ok()?,
+            })
+        })
+    }
+
+    pub fn place(&self) -> CellId {
+        CellId {
+            kernel: self.kernel.clone(),
+            arch: self.arch,
+            topology: self.topology.clone(),
+            launcher: self.launcher,
+            icount: self.icount,
+        }
+    }
+
+    /// The file may be anyone's, and its names become paths and its paths are read.
+    fn check(&mut self) -> Result<(), String> {
+        self.icount |= self.id.split('/').skip(3).any(|suffix| suffix == "icount");
+        let is_named_well = is_plain_name(&self.kernel) && is_plain_name(&self.topology);
+        if !is_named_well || self.id != self.place().to_string() {
+            return Err(format!("{:?} is not the id of its cell", self.id));
+        }
+        let is_inside = |path: &&String| {
+            let mut parts = Path::new(path).components();
+            path.starts_with(&format!("{LOGS}/"))
+                && parts.all(|part| matches!(part, Component::Normal(_)))
+        };
+        let of_tests = (self.tests.iter()).flat_map(|test| test.log.iter().chain(&test.artifacts));
+        let own = Some(&self.logs).filter(|path| !path.is_empty());
+        match of_tests.chain(own).find(|path| !is_inside(path)) {
+            Some(path) => Err(format!("{path:?} is not a path under {LOGS}/")),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Exit statuses of `kmatrix matrix`.
+pub mod status {
+    pub const AS_EXPECTED: u8 = 0;
+    pub const TEST_FAILED: u8 = 1;
+    pub const USAGE: u8 = 2;
+    pub const HARNESS_FAILED: u8 = 125;
+    /// What `git bisect run` takes for "try another commit".
+    pub const BISECT_SKIP: u8 = 125;
+    /// What `git bisect run` takes for "stop".
+    pub const BISECT_ABORT: u8 = 128;
+}
+
+/// The results file that a user means by `path`: that file, or the one in that folder.
+pub fn file_at(path: &Path) -> PathBuf {
+    if path.is_dir() {
+        path.join(FILE)
+    } else {
+        path.into()
+    }
+}
+
+/// The folder that holds the results at `path`, and their logs.
+pub fn folder_at(path: &Path) -> PathBuf {
+    file_at(path).with_file_name(".")
+}
+
+impl Results {
+    /// A run of these cells that starts now.
+    pub fn not_run(cells: &[Cell]) -> Self {
+        Self {
+            kmatrix: env!("CARGO_PKG_VERSION").into(),
+            started: format!("{:.0}", jiff::Timestamp::now()),
+            cells: cells.iter().map(CellResult::not_run).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// Reads a results file, or the one in a folder.
+    pub fn read(path: &Path) -> Result<Self> {
+        let file = file_at(path);
+        let read = || -> Result<Self> {
+            anyhow::ensure!(
+                file.metadata()?.len() <= MAX_FILE_BYTES,
+                "larger than the limit of 2 GiB"
+            );
+            let text = std::fs::read_to_string(&file)?;
+            let mut results: Self = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+            let mut seen = HashSet::new();
+            for cell in &mut results.cells {
+                cell.check().map_err(anyhow::Error::msg)?;
+                anyhow::ensure!(seen.insert(&cell.id), "it has {} twice", cell.id);
+            }
+            Ok(results)
+        };
+        read().map_err(|error| usage!("{}: {error}", file.display()))
+    }
+
+    /// The exit status for `git bisect run`. One real failure makes a commit bad, whatever else
+    /// could not be run.
+    pub fn bisect_status(&self, allow_flaky: bool) -> u8 {
+        let is_host_fault = |test: &TestResult| match test.stage {
+            Some(stage) => matches!(stage, Stage::Host | Stage::NotRun),
+            // Otherwise the test's program was not found, or could not be executed.
+            None => test.outcome == Outcome::Error && test.suite == WHOLE_CELL,
+        };
+        let mut own = self.cells.iter().flat_map(|cell| proper(cell.tests.iter()));
+        let has_run = own.any(|test| !matches!(test.outcome, Outcome::Skip | Outcome::Ignored));
+        match self.exit_status(allow_flaky) {
+            status::AS_EXPECTED if !has_run => status::BISECT_SKIP,
+            status @ (status::AS_EXPECTED | status::TEST_FAILED) => status,
+            _ if self.tests().any(|(_, test)| is_host_fault(test)) => status::BISECT_ABORT,
+            _ => status::BISECT_SKIP,
+        }
+    }
+
+    pub fn tests(&self) -> impl Iterator<Item = (&CellResult, &TestResult)> {
+        self.cells
+            .iter()
+            .flat_map(|cell| cell.tests.iter().map(move |test| (cell, test)))
+    }
+
+    pub fn exit_status(&self, allow_flaky: bool) -> u8 {
+        let outcomes = || self.tests().map(|(_, test)| test.outcome);
+        let is_allowed = |outcome: &Outcome| {
+            outcome.is_as_expected() || (allow_flaky && *outcome == Outcome::Flaky)
+        };
+        let mut bad = outcomes().filter(|outcome| !is_allowed(outcome)).peekable();
+        if outcomes().next().is_none() {
+            status::USAGE
+        } else if bad.peek().is_none() {
+            status::AS_EXPECTED
+        } else if bad.all(|outcome| outcome == Outcome::Error) {
+            status::HARNESS_FAILED
+        } else {
+            status::TEST_FAILED
+        }
+    }
+}
+
+/// Seconds to the millisecond, which keeps the file readable.
+pub fn seconds(duration: std::time::Duration) -> f64 {
+    (duration.as_secs_f64() * 1000.0).round() / 1000.0
+}

@@ -1,0 +1,75 @@
+//! What kmatrix itself says. Remarks go to stderr, around any progress bars.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::sync::LazyLock;
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+/// Draws nothing unless stderr is a terminal.
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+pub fn note(text: impl Display) {
+    line(format_args!("kmatrix: {text}"));
+}
+
+pub fn line(text: impl Display) {
+    let text = format!("{}\n", printable(&text.to_string()));
+    // A closed stderr is no reason to abandon a run.
+    let _ = BARS.suspend(|| io::stderr().write_all(text.as_bytes()));
+}
+
+/// Escapes control characters, so that a guest's text cannot drive the terminal.
+pub fn printable(text: &str) -> String {
+    let mut printable = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() && !matches!(character, '\n' | '\t') {
+            printable.extend(character.escape_default());
+        } else {
+            printable.push(character);
+        }
+    }
+    printable
+}
+
+/// A bar that disappears when dropped.
+pub fn bar(length: u64, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("templates are constants");
+    BARS.add(ProgressBar::new(length).with_style(style.progress_chars("=> ")))
+}
+
+pub fn last_lines(text: &str, count: usize) -> String {
+    let lines: Vec<_> = text.trim_end().lines().collect();
+    lines[lines.len().saturating_sub(count)..].join("\n")
+}
+
+/// Quotes words for a POSIX shell.
+pub fn shell_line<S: AsRef<str>>(words: impl IntoIterator<Item = S>) -> String {
+    let quoter = shlex::Quoter::new().allow_nul(true);
+    let quote = |word: S| quoter.quote(word.as_ref()).unwrap_or_default().into_owned();
+    words.into_iter().map(quote).collect::<Vec<_>>().join(" ")
+}
+
+/// For what a command was asked to produce, as opposed to remarks about it.
+pub fn print(text: &str) {
+    // The exit status still tells a reader that has left early.
+    let _ = io::stdout().write_all(text.as_bytes());
+}
+
+/// Lines up rows of equal length.
+pub fn table(rows: &[Vec<String>]) -> String {
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    };
+    let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let fields: Vec<_> = std::iter::zip(row, &widths)
+            .map(|(field, &width)| format!("{field:width$}"))
+            .collect();
+        printable(fields.join("  ").trim_end()) + "\n"
+    };
+    rows.iter().map(line).collect()
+}

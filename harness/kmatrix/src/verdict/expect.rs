@@ -1,0 +1,101 @@
+//! `expect` entries: no skip goes unnoticed, and an entry that no longer holds fails.
+
+use wildmatch::WildMatch;
+
+use super::{Outcome, Verdict};
+use crate::config::{Config, Expectation, Expected, HasAxes, Skips};
+use crate::plan::CellId;
+
+/// How the message of a test starts that failed only by passing.
+pub const STALE: &str = "passed, so its `expect` entry is stale";
+
+/// A pattern without `::` names whole suites.
+fn matches(pattern: &str, suite: &str, test: &str) -> bool {
+    let glob = WildMatch::new(pattern);
+    glob.matches(&format!("{suite}::{test}")) || (!pattern.contains("::") && glob.matches(suite))
+}
+
+pub fn entry_for<'a>(
+    config: &'a Config,
+    cell: &CellId,
+    suite: &str,
+    test: &str,
+) -> Option<&'a Expectation> {
+    let covers = |entry: &&Expectation| {
+        entry
+            .tests
+            .iter()
+            .any(|pattern| matches(pattern, suite, test))
+    };
+    config
+        .expect
+        .iter()
+        .filter(|entry| cell.matches(entry.axes(), Some(suite)))
+        .find(covers)
+}
+
+/// Only a plain skip or failure can be expected. A timeout, splat or crash never is.
+pub fn apply(verdict: Verdict, entry: Option<&Expectation>, skips: Skips) -> Verdict {
+    let Verdict { outcome, message } = &verdict;
+    match (
+        outcome,
+        entry.map(|entry| (entry.outcome == Expected::Skip, &entry.reason)),
+    ) {
+        (Outcome::Skip, Some((true, reason))) => {
+            Verdict::new(Outcome::Skip, format!("{reason} ({message})"))
+        }
+        (Outcome::Fail, Some((false, reason))) => {
+            Verdict::new(Outcome::Xfail, format!("{reason} ({message})"))
+        }
+        (Outcome::Skip, None) if skips == Skips::Allow => Verdict::new(Outcome::Ignored, message),
+        (Outcome::Skip, None) => Verdict::new(
+            Outcome::Fail,
+            format!("skipped, and no `expect` entry says so: {message}"),
+        ),
+        (Outcome::Skip, Some((false, _))) => Verdict::new(
+            Outcome::Fail,
+            format!("skipped, but its `expect` entry says that it fails: {message}"),
+        ),
+        (Outcome::Pass, Some((_, reason))) => {
+            Verdict::new(Outcome::Fail, format!("{STALE}: {reason}"))
+        }
+        _ => verdict,
+    }
+}
+
+/// Patterns that match no test, as (suite, pattern). `complete` has the suites that ran whole in
+/// this cell, with their tests; a pattern that could match in any other suite is left alone.
+pub fn unmatched<'a>(
+    config: &'a Config,
+    cell: &CellId,
+    complete: &[(&str, Vec<String>)],
+) -> Vec<(&'a str, &'a str)> {
+    let mut stale = Vec::new();
+    for entry in &config.expect {
+        for pattern in entry.tests.iter() {
+            let start = pattern.split(['*', '?', ':']).next().unwrap_or_default();
+            let is_whole_name = pattern[start.len()..]
+                .chars()
+                .next()
+                .is_none_or(|next| next == ':');
+            let could_match = |suite: &&str| {
+                cell.matches(entry.axes(), Some(suite))
+                    && if is_whole_name {
+                        *suite == start
+                    } else {
+                        suite.starts_with(start)
+                    }
+            };
+            let suites: Vec<_> = config.suites.names().filter(could_match).collect();
+            let lacks_it = |suite: &&str| {
+                complete.iter().any(|(name, tests)| {
+                    name == suite && !tests.iter().any(|test| matches(pattern, suite, test))
+                })
+            };
+            if !suites.is_empty() && suites.iter().all(lacks_it) {
+                stale.push((suites[0], pattern.as_str()));
+            }
+        }
+    }
+    stale
+}

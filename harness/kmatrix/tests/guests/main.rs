@@ -1,0 +1,13 @@
+//! kmatrix as its users run it, against real guests. These tests use the user's cache, so that
+//! kernels are downloaded and booted once; those about the cache itself make their own.
+
+mod bisect;
+mod cache;
+mod kernels;
+mod launchers;
+mod matrix;
+mod mirror;
+mod reports;
+mod run;
+mod shell;
+mod support;

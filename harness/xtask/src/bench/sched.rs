@@ -1,0 +1,143 @@
+//! `sched latency` against this machine's perf. A guest makes a short real recording, which is
+//! then repeated to a million and to ten million events.
+
+use std::env;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Bench, Target, medians, peak_memory};
+
+const SAMPLE: u32 = 9;
+const FINISHED_ROUND: u32 = 68;
+/// Our samples begin with a header, an id, an address and the task.
+const SAMPLE_TIME: usize = 32;
+/// Where a file's header has the start and the size of the records, and the feature bits.
+const DATA_START: usize = 40;
+const DATA_SIZE: usize = 48;
+const FEATURES: usize = 72;
+
+pub fn run(bench: &mut Bench) -> Result<()> {
+    let repository = bench.repository;
+    let perf = env::var_os("PERF").unwrap_or_else(|| OsString::from("perf"));
+    let version = repository.command(&perf).arg("--version").read();
+    let version = version.context("install perf (Debian: linux-perf), or name one in $PERF")?;
+    let build = ["build", "--quiet", "--release", "--bin", "bpfperf"];
+    repository.cargo().args(build).quiet().run()?;
+    let ours = repository.target.join("release/bpfperf");
+
+    let seed = fs::read(record(bench, &ours)?)?;
+    let (million, ten_million) = (bench.scratch.join("1M"), bench.scratch.join("10M"));
+    repeat(&seed, 1_000_000, &million)?;
+    let (perf, ours) = (Path::new(&perf), ours.as_path());
+    let finish = |tool| -> Result<()> {
+        let status = latency(tool, &million).status()?;
+        ensure!(status.success(), "{} failed", tool.display());
+        Ok(())
+    };
+    let [perf_time, our_time] = medians(7, [&|| finish(perf), &|| finish(ours)])?;
+    Bench::report(
+        &format!("`sched latency`, a million events: speed to that of {version}"),
+        &format!("{perf_time:.3} s / {our_time:.3} s"),
+        perf_time / our_time,
+        "×",
+        &Target::AtLeast(3.0),
+    );
+    let (perf_peak, our_peak) = (peak_mib(perf, &million)?, peak_mib(ours, &million)?);
+    Bench::report(
+        "The same: peak memory to perf's",
+        &format!("{our_peak:.1} MiB / {perf_peak:.1} MiB"),
+        our_peak / perf_peak,
+        "×",
+        &Target::AtMost(1.0),
+    );
+    repeat(&seed, 10_000_000, &ten_million)?;
+    let long_peak = peak_mib(ours, &ten_million)?;
+    Bench::report(
+        "`sched latency`: peak memory at ten million events to that at one million",
+        &format!("{long_peak:.1} MiB / {our_peak:.1} MiB"),
+        long_peak / our_peak,
+        "×",
+        &Target::AtMost(1.1),
+    );
+    Ok(())
+}
+
+/// Records 80 tasks that pass messages. perf's package has that workload, and our libraries.
+fn record(bench: &Bench, bpfperf: &Path) -> Result<PathBuf> {
+    let script = "/bin/bpfperf sched record -o $KMATRIX_ARTIFACTS/seed -- \
+        perf bench sched messaging --pipe --group 2 --nr_loops 100";
+    let mut copy = bpfperf.as_os_str().to_owned();
+    copy.push(":/bin/bpfperf");
+    let kmatrix = bench.repository.kmatrix();
+    let kmatrix = kmatrix.args(["run", "--package", "trixie/linux-perf", "--copy"]);
+    let kmatrix = kmatrix.arg(copy).arg("--artifacts").arg(&bench.scratch);
+    let output = (kmatrix.args(["--", "sh", "-c", script]).ignore_status()).output()?;
+    let messages = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "cannot record: {messages}");
+    Ok(bench.scratch.join("seed"))
+}
+
+fn latency(tool: &Path, file: &Path) -> Command {
+    let mut command = Command::new(tool);
+    command.args(["sched", "latency", "-i"]).arg(file);
+    command.stdout(Stdio::null());
+    command
+}
+
+fn peak_mib(tool: &Path, file: &Path) -> Result<f64> {
+    Ok(peak_memory(&mut latency(tool, file))? / f64::from(1 << 20))
+}
+
+fn word(bytes: &[u8], at: usize) -> u64 {
+    u64::from_ne_bytes(*bytes[at..].first_chunk().expect("a whole recording"))
+}
+
+/// Writes `seed` with its samples and rounds repeated, each time later, up to `samples` samples.
+fn repeat(seed: &[u8], samples: u64, path: &Path) -> Result<()> {
+    let (head, rest) = seed.split_at(word(seed, DATA_START).try_into()?);
+    let (mut data, tail) = rest.split_at(word(seed, DATA_SIZE).try_into()?);
+    let mut records = Vec::new();
+    while let Some(&[kind @ .., _, _, low, high]) = data.first_chunk::<8>() {
+        let record = data.split_off(..u16::from_ne_bytes([low, high]).into());
+        records.push((u32::from_ne_bytes(kind), record.context("a cut record")?));
+    }
+    let times = records.iter().filter(|(kind, _)| *kind == SAMPLE);
+    let times = times.map(|(_, record)| word(record, SAMPLE_TIME));
+    let (first, last) = (times.clone().min().zip(times.max())).context("no samples")?;
+
+    let mut out = BufWriter::new(File::create(path)?);
+    out.write_all(head)?;
+    let (mut left, mut size) = (samples, 0);
+    let laps = (0..).flat_map(|lap| records.iter().map(move |record| (lap, record)));
+    for (lap, &(kind, record)) in laps {
+        match kind {
+            _ if left == 0 => break,
+            SAMPLE => {
+                let time = word(record, SAMPLE_TIME) + lap * (last - first + 1);
+                out.write_all(&record[..SAMPLE_TIME])?;
+                out.write_all(&time.to_ne_bytes())?;
+                out.write_all(&record[SAMPLE_TIME + 8..])?;
+                left -= 1;
+            }
+            _ if lap == 0 || kind == FINISHED_ROUND => out.write_all(record)?,
+            _ => continue,
+        }
+        size += record.len() as u64;
+    }
+    // The table of feature sections holds their offsets in the file.
+    let (table, sections) = tail.split_at(word(seed, FEATURES).count_ones() as usize * 16);
+    for entry in table.chunks(16) {
+        let offset = word(entry, 0) + size - word(seed, DATA_SIZE);
+        out.write_all(&offset.to_ne_bytes())?;
+        out.write_all(&entry[8..])?;
+    }
+    out.write_all(sections)?;
+    let file = out.into_inner()?;
+    Ok(file.write_all_at(&size.to_ne_bytes(), DATA_SIZE as u64)?)
+}

@@ -1,0 +1,18 @@
+//! The checks of reports and CI files that need outside tools.
+
+mod browser;
+mod page;
+mod workflow;
+
+use anyhow::{Context, Result};
+
+use crate::repository::Repository;
+use crate::setup::Need;
+
+pub const NEEDS: &[Need] = &[Need(&["chromium", "--version"], ["chromium"; 3])];
+
+pub fn check(repository: &Repository) -> Result<()> {
+    page::check(repository).context("report.html")?;
+    workflow::lint(repository)?;
+    workflow::rehearse(repository).context("the action's steps")
+}

@@ -1,0 +1,121 @@
+//! The GitHub workflow and action, as far as they can be checked without GitHub.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::repository::Repository;
+
+const STEP: &str = ".github/actions/kmatrix/step.sh";
+
+pub fn lint(repository: &Repository) -> Result<()> {
+    let works = |program: &Path| {
+        repository
+            .command(program)
+            .arg("--version")
+            .quiet()
+            .read()
+            .is_ok()
+    };
+    let prefix = repository.target.join("actionlint");
+    let mut program = Path::new("actionlint").to_owned();
+    if !works(&program) {
+        program = prefix.join("bin/actionlint");
+    }
+    if !works(&program) {
+        (repository.command("micromamba"))
+            .args([
+                "create",
+                "--yes",
+                "--quiet",
+                "--channel",
+                "conda-forge",
+                "--prefix",
+            ])
+            .arg(&prefix)
+            .arg("actionlint")
+            .run()
+            .context("install actionlint, or micromamba to fetch it from conda-forge")?;
+    }
+    Ok(repository.command(program).run()?)
+}
+
+/// Runs the jobs as separate processes, each with a folder of its own, and copies between those
+/// what GitHub would carry as artifacts.
+pub fn rehearse(repository: &Repository) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let at = |name: &str| scratch.path().join(name);
+    fs::write(
+        at("matrix.yaml"),
+        "format: 1
+suites: { cpus: { command: [sh, -c, 'test $(nproc) = 3'] } }
+profiles: { default: [{ kernels: [6.12], topologies: [hole] }] }",
+    )?;
+    let programs = repository.kmatrix_path().with_file_name("");
+    let path = format!("{}:{}", programs.display(), std::env::var("PATH")?);
+    let _in_project = repository.shell.push_dir(scratch.path());
+    let job = |name: &str, step: &str| {
+        (repository.command(repository.root.join(STEP)).arg(step))
+            .env("PATH", &path)
+            .env("WORK", at(name))
+            .env("GITHUB_OUTPUT", at(&format!("{name}.output")))
+            .env("GITHUB_STEP_SUMMARY", at(&format!("{name}.md")))
+    };
+    let carry = |artifact: &str, from: &str, to: &str| {
+        fs::create_dir_all(at(to))?;
+        anyhow::Ok(
+            repository
+                .command("cp")
+                .arg("-r")
+                .arg(at(from).join(artifact))
+                .arg(at(to))
+                .quiet()
+                .run()?,
+        )
+    };
+    let arguments = "--by-arch --suite 'cpus'";
+
+    job("plan", "plan")
+        .env("ARGUMENTS", arguments)
+        .env("SHARDS", "4")
+        .run()?;
+    let output = fs::read_to_string(at("plan.output"))?;
+    let matrix: Value = serde_json::from_str(output.strip_prefix("matrix=").context("no matrix")?)?;
+    for entry in matrix["include"].as_array().context("no jobs")? {
+        let early = job("merge", "merge").ignore_status().output()?;
+        ensure!(
+            early.status.code() == Some(2),
+            "a merge without every shard gave {early:?}"
+        );
+        let name = format!("job-{}", entry["index"]);
+        carry("timings", "plan", &name)?;
+        let shard = entry["shard"].as_str().context("no shard")?;
+        job(&name, "run")
+            .env("ARGUMENTS", arguments)
+            .env("SHARD", shard)
+            .run()?;
+        carry("shards", &name, "merge")?;
+    }
+    job("merge", "merge").run()?;
+    job("whole", "run").run()?;
+
+    let found = |name: &str| {
+        let summary = fs::read_to_string(at(&format!("{name}.md")))?;
+        // The line of totals has the time.
+        anyhow::Ok(
+            summary
+                .lines()
+                .filter(|line| !line.starts_with("2 pass in"))
+                .collect::<Vec<_>>()
+                .join("\n"),
+        )
+    };
+    let (merged, whole) = (found("merge")?, found("whole")?);
+    ensure!(
+        merged == whole && merged.contains("all as expected in 2 cells"),
+        "the summaries are:\n{merged}\n{whole}"
+    );
+    Ok(())
+}

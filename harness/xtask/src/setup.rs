@@ -1,0 +1,273 @@
+//! Finds what the host lacks and, with consent, installs it.
+
+use std::io::{self, IsTerminal};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use crate::repository::Repository;
+
+/// Something to install: a command that succeeds if it is there, and its packages for Debian and
+/// Ubuntu, Fedora, and Arch.
+#[derive(Clone, Copy)]
+pub struct Need(pub &'static [&'static str], pub [&'static str; 3]);
+
+/// What libbpf's build takes, beside the tools that `kmatrix doctor` knows.
+const FOR_LIBBPF: [Need; 5] = [
+    Need(&["make", "--version"], ["make"; 3]),
+    Need(
+        &["pkg-config", "--version"],
+        ["pkg-config", "pkgconf", "pkgconf"],
+    ),
+    Need(
+        &["pkg-config", "--exists", "libelf"],
+        ["libelf-dev", "elfutils-libelf-devel", "libelf"],
+    ),
+    Need(
+        &["pkg-config", "--exists", "zlib"],
+        ["zlib1g-dev", "zlib-devel", "zlib"],
+    ),
+    Need(&["git", "--version"], ["git"; 3]),
+];
+
+/// The program that tells the distribution, its command to install packages, and the flag that
+/// keeps it from asking.
+const INSTALLERS: [(&str, &[&str], &str); 3] = [
+    (
+        "apt-get",
+        &[
+            "apt-get update",
+            "env DEBIAN_FRONTEND=noninteractive apt-get install --no-install-recommends",
+        ],
+        " --yes",
+    ),
+    ("dnf", &["dnf install"], " --assumeyes"),
+    ("pacman", &["pacman --sync --needed"], " --noconfirm"),
+];
+
+/// The oldest Rust that the project builds with.
+const RUST_VERSION: &str = env!("CARGO_PKG_RUST_VERSION");
+
+#[derive(Default)]
+struct Missing {
+    packages: Vec<[String; 3]>,
+    rust_targets: Vec<String>,
+    mirror: bool,
+}
+
+fn succeeds(repository: &Repository, words: &[&str]) -> bool {
+    let mut command = Command::from(repository.command(words[0]).args(&words[1..]));
+    command
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .status()
+        .is_ok_and(|status| status.success())
+}
+
+/// Also builds kmatrix, which needs only Rust and a C compiler.
+pub fn ensure(repository: &Repository, yes: bool, more: &[Need]) -> Result<()> {
+    use_private_toolchain(repository);
+    let quiet = repository.kmatrix_path().exists().then_some("--quiet");
+    repository
+        .cargo()
+        .args(["build", "--package", "kmatrix"])
+        .args(quiet)
+        .quiet()
+        .run()?;
+    let missing = find_missing(repository, more)?;
+    if missing.packages.is_empty() && missing.rust_targets.is_empty() && !missing.mirror {
+        return Ok(());
+    }
+    let install = install_command(repository, &missing, yes)?;
+    let add_targets = (!missing.rust_targets.is_empty())
+        .then(|| format!("rustup target add {}", missing.rust_targets.join(" ")));
+    let commands: Vec<_> = install
+        .iter()
+        .chain(&add_targets)
+        .map(String::as_str)
+        .collect();
+    if !commands.is_empty() {
+        eprintln!("The set-up has to run:\n  {}", commands.join("\n  "));
+        ensure!(
+            yes || io::stdin().is_terminal(),
+            "there is no terminal to ask on; run that yourself, or pass --yes"
+        );
+        ensure!(
+            yes || ask("Go ahead? [y/N]")?.to_lowercase().starts_with('y'),
+            "nothing was installed"
+        );
+    }
+    if let Some(install) = install {
+        // xshell would keep the terminal's input from the installer.
+        let status = Command::from(repository.command("sh").args(["-c", &install])).status()?;
+        ensure!(status.success(), "installing packages failed: {status}");
+    }
+    if add_targets.is_some()
+        && repository
+            .command("rustup")
+            .args(["target", "add"])
+            .args(&missing.rust_targets)
+            .run()
+            .is_err()
+    {
+        install_private_toolchain(repository)?;
+    }
+    // apt may have learnt its mirror only now.
+    let still = find_missing(repository, more)?;
+    let names: Vec<_> = still
+        .packages
+        .iter()
+        .map(|names| &*names[0])
+        .chain(still.rust_targets.iter().map(|name| &**name))
+        .collect();
+    ensure!(
+        names.is_empty(),
+        "still missing after the set-up: {}",
+        names.join(", ")
+    );
+    if still.mirror {
+        ensure!(
+            io::stdin().is_terminal(),
+            "kernels come from a Debian mirror; name one in KMATRIX_MIRROR"
+        );
+        let mirror = ask("Kernels come from a Debian mirror. The URL of one (ending in /debian):")?;
+        ensure!(mirror.contains("://"), "`{mirror}` is not a URL");
+        repository
+            .kmatrix()
+            .args(["doctor", "--save-mirror", &mirror])
+            .quiet()
+            .ignore_stdout()
+            .run()?;
+    }
+    Ok(())
+}
+
+fn ask(question: &str) -> Result<String> {
+    eprint!("{question} ");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    Ok(answer.trim().into())
+}
+
+fn find_missing(repository: &Repository, more: &[Need]) -> Result<Missing> {
+    let report = repository
+        .kmatrix()
+        .args(["doctor", "--json"])
+        .ignore_status()
+        .read()?;
+    let report: Value = serde_json::from_str(&report).context("kmatrix doctor failed")?;
+    let mut missing = Missing::default();
+    for finding in report["findings"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter(|finding| finding["is_present"] == false)
+    {
+        match (
+            finding["name"].as_str().unwrap_or_default(),
+            serde_json::from_value(finding["packages"].clone()),
+        ) {
+            // Everything that this project uses is pinned already.
+            ("apt-get", _) => {}
+            ("mirror", _) => missing.mirror = true,
+            (_, Ok(packages)) => missing.packages.push(packages),
+            (target, Err(_)) => missing.rust_targets.push(target.into()),
+        }
+    }
+    let absent = FOR_LIBBPF
+        .iter()
+        .chain(more)
+        .filter(|Need(probe, _)| !succeeds(repository, probe));
+    missing
+        .packages
+        .extend(absent.map(|Need(_, packages)| packages.map(String::from)));
+    Ok(missing)
+}
+
+/// Without `yes` the installer asks too: only it knows what it would upgrade or remove.
+fn install_command(
+    repository: &Repository,
+    missing: &Missing,
+    yes: bool,
+) -> Result<Option<String>> {
+    let names = |index: usize| {
+        missing
+            .packages
+            .iter()
+            .map(|names| &*names[index])
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    if missing.packages.is_empty() {
+        return Ok(None);
+    }
+    let Some(index) = INSTALLERS
+        .iter()
+        .position(|(program, ..)| succeeds(repository, &[program, "--version"]))
+    else {
+        bail!(
+            "install this distribution's counterparts of these Debian packages: {}",
+            names(0)
+        );
+    };
+    let sudo = if repository.command("id").arg("-u").read()? == "0" {
+        ""
+    } else {
+        "sudo "
+    };
+    let (_, steps, unasked) = INSTALLERS[index];
+    let unasked = if yes { unasked } else { "" };
+    let steps: Vec<_> = steps.iter().map(|step| format!("{sudo}{step}")).collect();
+    // A failed update of some other repository should not stop the install.
+    Ok(Some(format!(
+        "{}{unasked} {}",
+        steps.join("; "),
+        names(index)
+    )))
+}
+
+fn private_toolchain(repository: &Repository) -> std::path::PathBuf {
+    repository.target.join("toolchain")
+}
+
+fn use_private_toolchain(repository: &Repository) {
+    let programs = private_toolchain(repository).join("bin");
+    if programs.join("cargo").exists() {
+        repository.shell.set_var(
+            "PATH",
+            format!(
+                "{}:{}",
+                programs.display(),
+                std::env::var("PATH").unwrap_or_default()
+            ),
+        );
+    }
+}
+
+/// For hosts whose Rust is not rustup's, or where rustup cannot download.
+fn install_private_toolchain(repository: &Repository) -> Result<()> {
+    ensure!(
+        succeeds(repository, &["micromamba", "--version"]),
+        "rustup could not add the target, and there is no micromamba to install a Rust that has it"
+    );
+    let packages = [
+        "rust",
+        "rust-std-aarch64-unknown-linux-gnu",
+        "rust-std-x86_64-unknown-linux-gnu",
+    ]
+    .map(|name| format!("{name}={RUST_VERSION}"));
+    let create = repository.command("micromamba").args([
+        "create",
+        "--yes",
+        "--channel",
+        "conda-forge",
+        "--prefix",
+    ]);
+    create
+        .arg(private_toolchain(repository))
+        .args(packages)
+        .run()?;
+    use_private_toolchain(repository);
+    Ok(())
+}

@@ -1,0 +1,158 @@
+//! `cargo xtask test`: every check, as CI runs them.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use crate::repository::Repository;
+use crate::setup::Need;
+use crate::{consumer, dist, regressions, reports, tiny_kernel};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also the slow checks: every cell, older perfs, installs, a built kernel, all regressions
+    #[arg(long)]
+    full: bool,
+    /// Only the steps with these names, slow or not
+    #[arg(value_parser = STEPS.map(|step| step.name))]
+    steps: Vec<String>,
+}
+
+struct Step {
+    name: &'static str,
+    is_slow: bool,
+    needs: &'static [Need],
+    run: fn(&Repository) -> Result<()>,
+}
+
+const fn step(
+    name: &'static str,
+    needs: &'static [Need],
+    run: fn(&Repository) -> Result<()>,
+) -> Step {
+    Step {
+        name,
+        is_slow: false,
+        needs,
+        run,
+    }
+}
+
+const fn slow(
+    name: &'static str,
+    needs: &'static [Need],
+    run: fn(&Repository) -> Result<()>,
+) -> Step {
+    Step {
+        is_slow: true,
+        ..step(name, needs, run)
+    }
+}
+
+const SHELLCHECK: Need = Need(
+    &["shellcheck", "--version"],
+    ["shellcheck", "ShellCheck", "shellcheck"],
+);
+
+const STEPS: [Step; 11] = [
+    step("lint", &[SHELLCHECK], lint),
+    step("host", &[], |repository| {
+        for package in ["bpfperf", "xtask"] {
+            let test = ["test", "--locked", "--package", package];
+            repository.cargo().args(test).run()?;
+        }
+        Ok(())
+    }),
+    step("harness", &[], |repository| {
+        Ok(repository
+            .cargo()
+            .args(["test", "--locked", "--package", "kmatrix"])
+            .run()?)
+    }),
+    step("matrix", &[], |repository| matrix(repository, "ci")),
+    step("reports", reports::NEEDS, reports::check),
+    step("consumer", &[], consumer::check),
+    step("regression", &[], regressions::check),
+    slow("full-matrix", &[], |repository| matrix(repository, "full")),
+    slow("installs", &[], dist::check_installs),
+    slow("tiny-kernel", tiny_kernel::NEEDS, tiny_kernel::check),
+    slow("all-regressions", &[], regressions::check_all),
+];
+
+impl Args {
+    fn steps(&self) -> impl Iterator<Item = &'static Step> {
+        let is_chosen = |step: &&Step| {
+            if self.steps.is_empty() {
+                self.full || !step.is_slow
+            } else {
+                self.steps.iter().any(|name| name == step.name)
+            }
+        };
+        STEPS.iter().filter(is_chosen)
+    }
+
+    pub fn needs(&self) -> Vec<Need> {
+        self.steps().flat_map(|step| step.needs).copied().collect()
+    }
+}
+
+pub fn run(repository: &Repository, args: &Args) -> Result<()> {
+    for step in args.steps() {
+        let started = Instant::now();
+        eprintln!("=== {}", step.name);
+        (step.run)(repository)
+            .with_context(|| format!("`cargo xtask test {}` failed", step.name))?;
+        eprintln!(
+            "=== {} passed in {}s",
+            step.name,
+            started.elapsed().as_secs()
+        );
+    }
+    Ok(())
+}
+
+fn lint(repository: &Repository) -> Result<()> {
+    repository.cargo().args(["fmt", "--all", "--check"]).run()?;
+    let scripts = repository
+        .command("git")
+        .args(["ls-files", "*.sh", ".ci/run"])
+        .read()?;
+    repository
+        .command("shellcheck")
+        .args(scripts.lines())
+        .run()?;
+    repository.kmatrix().args(["lock", "--locked"]).run()?;
+
+    let foreign = if std::env::consts::ARCH == "aarch64" {
+        "x86_64"
+    } else {
+        "aarch64"
+    };
+    let foreign = format!("--target={foreign}-unknown-linux-gnu");
+    let clippy = |flags: &[&str]| {
+        repository
+            .cargo()
+            .args(["clippy", "--locked"])
+            .args(flags)
+            .args(["--", "--deny=warnings"])
+            .run()
+    };
+    // `--all-targets` leaves out the guest suites, which have `test = false`, even beside `--test`.
+    for targets in ["--all-targets", "--test=*"] {
+        let everything = ["--workspace", "--all-features", targets];
+        clippy(&everything)?;
+        clippy(&[&everything[..], &[&foreign]].concat())?;
+    }
+    Ok(clippy(&[
+        "--package=bpfperf",
+        "--lib",
+        "--no-default-features",
+    ])?)
+}
+
+fn matrix(repository: &Repository, profile: &str) -> Result<()> {
+    Ok(repository
+        .kmatrix()
+        .args(["matrix", "--locked", "--profile", profile])
+        .run()?)
+}

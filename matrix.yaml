@@ -1,0 +1,67 @@
+format: 1
+kernels: vm-images/kernels.yaml
+
+topologies:
+  # The machine on which `perf stat -b` first crashed.
+  original: { possible: "0-31", online: "0-23" }
+
+suites:
+  counting: { cargo: { test: counting, libraries: &libbpf [libelf-dev, zlib1g-dev] } }
+  synthesis: { cargo: { test: synthesis, libraries: *libbpf } }
+  sched: { cargo: { test: sched, libraries: *libbpf } }
+  loader: { cargo: { test: loader, libraries: *libbpf } }
+  tools: { cargo: { test: tools, libraries: *libbpf } }
+  loader-cli: { cargo: { test: loader_cli, libraries: *libbpf } }
+  cost: { cargo: { test: cost, libraries: *libbpf } }
+  perf-stat: { cargo: { test: perf_stat, libraries: *libbpf }, packages: [trixie/linux-perf] }
+  perf-6.12: { cargo: { test: perf_files, libraries: *libbpf }, packages: [trixie/linux-perf] }
+  perf-6.1: { cargo: { test: perf_files, libraries: *libbpf }, packages: [bookworm/linux-perf] }
+  perf-5.10: { cargo: { test: perf_files, libraries: *libbpf }, packages: [bullseye/linux-perf-5.10] }
+
+profiles:
+  default:
+    - { topologies: [hole], suites: &core [counting, synthesis, sched, loader, tools] }
+    - { kernels: ["6.12"], topologies: [equal, spare, no-cpu0, sparse, wide], suites: *core }
+    - { kernels: ["6.12"], topologies: [spare], launchers: [virtme-ng], suites: *core }
+    - &exact { kernels: ["6.12"], arches: [aarch64], topologies: [hole], icount: true, suites: [cost] }
+    # The slower suites cover each kernel and architecture once.
+    - { kernels: ["5.10", "6.12", "7.2"], arches: [x86_64], topologies: [hole], suites: &slow [loader-cli, perf-stat, perf-6.12] }
+    - { kernels: ["6.1", "6.18"], arches: [aarch64], topologies: [hole], suites: *slow }
+  ci:
+    - { kernels: ["5.10", "7.2"], topologies: [hole], suites: *core }
+    - { kernels: ["6.12"], arches: [aarch64], topologies: [sparse], suites: [counting] }
+    - { kernels: ["6.12"], topologies: [spare], launchers: [virtme-ng], suites: [synthesis] }
+    - *exact
+    - { kernels: ["7.2"], arches: [aarch64], topologies: [hole], suites: *slow }
+  full:
+    - { suites: *core }
+    - { kernels: ["6.12"], topologies: [spare], launchers: [virtme-ng], suites: *core }
+    - { kernels: ["6.1", "6.12", "6.18", "7.2"], arches: [aarch64], topologies: [hole], icount: true, suites: [cost] }
+    - { topologies: [hole], suites: *slow }
+    - { kernels: ["5.10", "7.2"], topologies: [hole], suites: [perf-5.10, perf-6.1] }
+
+expect:
+  - kernels: ["5.10"]
+    arches: [aarch64]
+    tests:
+      - counting::program::*
+      - loader::tables::a_program_with_a_prologue_can_be_profiled
+      - synthesis::programs::trampolines_equal_live_ones
+    outcome: skip
+    reason: arm64 has BPF trampolines from 6.0
+  - kernels: ["5.10"]
+    arches: [aarch64]
+    tests: loader::filter::argument_filter_as_written_for_perf
+    outcome: skip
+    reason: this kernel's BTF describes no static function
+  - kernels: ["5.10"]
+    tests: tools::lock::*
+    outcome: skip
+    reason: the lock tracepoints came in 5.19
+  - tests: perf-5.10::we_read_perfs_recording::case_2_compressed
+    outcome: skip
+    reason: Debian's perf 5.10 is built without zstd
+
+tolerances:
+  # Only `bpfperf cost` is exact. The suite's other metrics take in the scheduler and hash tables.
+  - { suites: [cost], icount: true, metrics: "*.instructions", within: 0 }

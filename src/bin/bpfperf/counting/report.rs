@@ -1,0 +1,215 @@
+//! Turns a reading into the lines that `stat` prints, whatever their style.
+#![expect(
+    clippy::cast_precision_loss,
+    reason = "ratios are shown to a few digits"
+)]
+
+use std::time::{Duration, Instant};
+
+use bpfperf::counter::{Amount, Count, Reading, Row, Value};
+use bpfperf::cpu::{CpuId, CpuSet};
+
+/// What to show of a reading.
+pub struct View {
+    pub per_cpu: bool,
+    pub per_row: bool,
+    pub cpus: Option<CpuSet>,
+    pub online_at_start: CpuSet,
+}
+
+pub struct Report {
+    pub lines: Vec<Line>,
+    pub warnings: Vec<String>,
+}
+
+pub struct Line {
+    pub cpu: Option<CpuId>,
+    pub value: Value,
+    /// The value is in nanoseconds, and is shown in milliseconds.
+    pub is_clock: bool,
+    pub event: String,
+    /// The kind and name of the row: a cgroup or a program.
+    pub subject: Option<(&'static str, String)>,
+    pub running: Duration,
+    pub percent_running: f64,
+    pub metric: Option<(f64, &'static str)>,
+}
+
+impl View {
+    /// `elapsed` is the time that the reading covers, and `start` is when counting began.
+    pub fn report(&self, reading: &Reading, elapsed: Duration, start: Instant) -> Report {
+        let sum = [reading.sum()];
+        let rows = if self.per_row { reading.rows() } else { &sum };
+        let columns = self.columns(&sum[0]);
+        let mut lines = Vec::new();
+        for row in rows {
+            for count in row.counts() {
+                let line = |cpu: &Option<CpuId>| self.line(row, count, *cpu, elapsed);
+                lines.extend(columns.iter().map(line));
+            }
+            lines.extend(
+                columns
+                    .iter()
+                    .filter_map(|&cpu| self.runs_line(row, cpu, elapsed)),
+            );
+        }
+        let shown = |cpu| self.cpus.as_ref().is_none_or(|cpus| cpus.contains(cpu));
+        let gaps = reading
+            .gaps()
+            .iter()
+            .filter(|gap| shown(gap.cpu))
+            .map(|gap| {
+                format!(
+                    "CPU {} came online and was not counted for up to {:.6} s, until {:.6} s",
+                    gap.cpu,
+                    gap.at_most.as_secs_f64(),
+                    gap.end.saturating_duration_since(start).as_secs_f64(),
+                )
+            });
+        let unmeasured = reading.rows().iter().filter_map(|row| {
+            let runs = Some(row.runs()?.unmeasured()).filter(|&runs| runs > 0)?;
+            Some(format!(
+                "{runs} runs of program {} were not measured",
+                row.name()
+            ))
+        });
+        let warnings = gaps.chain(unmeasured).collect();
+        Report { lines, warnings }
+    }
+
+    /// The CPUs that get a line each, or `None` for one line for all.
+    fn columns(&self, sum: &Row) -> Vec<Option<CpuId>> {
+        if !self.per_cpu {
+            return vec![None];
+        }
+        let cpus = self.cpus.clone().unwrap_or_else(|| {
+            let counted = sum.counts().iter().map(Count::cpus);
+            let all = counted.flat_map(|cpus| cpus.iter().collect::<Vec<_>>());
+            all.chain(&self.online_at_start).collect()
+        });
+        cpus.iter().map(Some).collect()
+    }
+
+    fn amount(&self, count: &Count, cpu: Option<CpuId>) -> Amount {
+        match (cpu, &self.cpus) {
+            (Some(cpu), _) => count.on(cpu),
+            (None, Some(cpus)) => count.on_cpus(cpus),
+            (None, None) => count.total(),
+        }
+    }
+
+    fn runs(&self, row: &Row, only: Option<CpuId>) -> Option<u64> {
+        let shown = |cpu| match (only, &self.cpus) {
+            (Some(only), _) => cpu == only,
+            (None, cpus) => cpus.as_ref().is_none_or(|cpus| cpus.contains(cpu)),
+        };
+        let runs = row.runs()?.per_cpu().iter();
+        Some(
+            runs.filter(|&(cpu, _)| shown(cpu))
+                .map(|(_, runs)| runs)
+                .sum(),
+        )
+    }
+
+    fn subject(&self, row: &Row) -> Option<(&'static str, String)> {
+        let kind = if row.runs().is_some() {
+            "program"
+        } else {
+            "cgroup"
+        };
+        self.per_row.then(|| (kind, row.name().to_owned()))
+    }
+
+    fn line(&self, row: &Row, count: &Count, cpu: Option<CpuId>, elapsed: Duration) -> Line {
+        let amount = self.amount(count, cpu);
+        let percent_running = if amount.running == amount.enabled {
+            100.0
+        } else {
+            100.0 * amount.running.div_duration_f64(amount.enabled)
+        };
+        Line {
+            cpu,
+            value: amount.value,
+            is_clock: count.event().is_clock(),
+            event: count.event().to_string(),
+            subject: self.subject(row),
+            running: amount.running,
+            percent_running,
+            metric: self.metric(row, count, cpu, elapsed),
+        }
+    }
+
+    fn runs_line(&self, row: &Row, cpu: Option<CpuId>, elapsed: Duration) -> Option<Line> {
+        let runs = self.runs(row, cpu)?;
+        Some(Line {
+            cpu,
+            value: Value::Counted(runs),
+            is_clock: false,
+            event: "runs".to_owned(),
+            subject: self.subject(row),
+            running: elapsed,
+            percent_running: 100.0,
+            metric: Some(rate(runs as f64 / elapsed.as_secs_f64())).filter(|m| m.0.is_finite()),
+        })
+    }
+
+    fn metric(
+        &self,
+        row: &Row,
+        count: &Count,
+        cpu: Option<CpuId>,
+        elapsed: Duration,
+    ) -> Option<(f64, &'static str)> {
+        let number = |count: &Count| match self.amount(count, cpu).value {
+            Value::Counted(number) => Some(number as f64),
+            _ => None,
+        };
+        let (name, modifiers) = split(count);
+        // A ratio needs both events to be counted in the same modes.
+        let other = |names: &[&str]| {
+            let is_it =
+                |(name, letters): (String, _)| names.contains(&&*name) && letters == modifiers;
+            row.counts()
+                .iter()
+                .find(|&other| is_it(split(other)))
+                .and_then(number)
+        };
+        let clock = row
+            .counts()
+            .iter()
+            .find(|c| c.event().is_clock())
+            .and_then(number);
+        let (value, is_clock) = (number(count)?, count.event().is_clock());
+        let ratio = match (self.runs(row, cpu), &*name) {
+            (Some(runs), _) if is_clock => Some((value / runs as f64, "ns per run")),
+            (Some(runs), _) => Some((value / runs as f64, "per run")),
+            _ if is_clock => Some((value / elapsed.as_nanos() as f64, "CPUs utilized")),
+            (_, "cycles" | "cpu-cycles") => clock.map(|ns| (value / ns, "GHz")),
+            (_, "instructions") => {
+                other(&["cycles", "cpu-cycles"]).map(|c| (value / c, "insn per cycle"))
+            }
+            (_, "branch-misses") => other(&["branches", "branch-instructions"])
+                .map(|all| (100.0 * value / all, "of all branches")),
+            (_, "cache-misses") => {
+                other(&["cache-references"]).map(|all| (100.0 * value / all, "of all cache refs"))
+            }
+            _ => None,
+        };
+        let metric = ratio.or_else(|| clock.map(|ns| rate(value * 1e9 / ns)));
+        metric.filter(|(value, _)| value.is_finite())
+    }
+}
+
+/// An event's name in lower case, and its modifiers.
+fn split(count: &Count) -> (String, &str) {
+    let name = count.event().name();
+    let (name, modifiers) = name.split_once(':').unwrap_or((name, ""));
+    (name.to_lowercase(), modifiers)
+}
+
+fn rate(per_second: f64) -> (f64, &'static str) {
+    let units = [(1e9, "G/sec"), (1e6, "M/sec"), (1e3, "K/sec")];
+    let fitting = units.into_iter().find(|&(size, _)| per_second >= size);
+    let (size, unit) = fitting.unwrap_or((1.0, "/sec"));
+    (per_second / size, unit)
+}

@@ -1,0 +1,69 @@
+//! The loading commands, and `-e FILE` for the others.
+
+mod event_files;
+mod load;
+mod target;
+mod verify;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use bpfperf::loader::Compiler;
+pub use event_files::EventFiles;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Load a BPF object or C source; run it, pin it, or reopen or remove its pins
+    Load(Box<load::Load>),
+    /// Put each program of each object before the verifier, and report in TAP
+    Verify(Box<verify::Verify>),
+}
+
+impl Command {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Load(command) => command.run(),
+            Self::Verify(command) => command.run(),
+        }
+    }
+}
+
+/// How a `.c` file is compiled.
+#[derive(clap::Args)]
+struct CompileFlags {
+    /// Pass a flag to clang when compiling a .c file (repeatable)
+    #[arg(long, value_name = "FLAG", allow_hyphen_values = true)]
+    cflag: Vec<OsString>,
+    /// Save the object that is compiled from the .c file
+    #[arg(long, value_name = "PATH")]
+    keep_object: Option<PathBuf>,
+}
+
+impl CompileFlags {
+    fn plain_compiler(&self) -> Compiler {
+        self.cflag.iter().fold(Compiler::default(), Compiler::flag)
+    }
+
+    /// The compiler for these `files`, which keeps the object if asked to.
+    fn compiler(&self, files: &[impl AsRef<Path>]) -> anyhow::Result<Compiler> {
+        let compiler = self.plain_compiler();
+        let Some(path) = &self.keep_object else {
+            return Ok(compiler);
+        };
+        let sources = files
+            .iter()
+            .filter(|file| has_extension(file.as_ref(), "c"))
+            .count();
+        anyhow::ensure!(
+            sources == 1,
+            "--keep-object needs exactly one .c file, not {sources}"
+        );
+        Ok(compiler.keep_object(path))
+    }
+}
+
+fn has_extension(path: &Path, wanted: &str) -> bool {
+    path.extension()
+        .is_some_and(|found| found.eq_ignore_ascii_case(wanted))
+}

@@ -1,0 +1,139 @@
+//! `bpfperf sched timehist`.
+
+use std::io::{self, Write};
+
+use bpfperf::cpu::{CpuId, CpuSet};
+use bpfperf::sched::{Slice, Task, TaskId, Timehist, for_each_event};
+use serde_json::json;
+
+use crate::recording::output::{self, Input, JSON_FORMAT, Seconds, Thousandths, printable};
+
+#[derive(clap::Args)]
+pub struct Command {
+    #[command(flatten)]
+    input: Input,
+    /// Show only these CPUs, such as 0,2-3
+    #[arg(short = 'C', long, value_name = "LIST")]
+    cpu: Option<CpuSet>,
+    /// Show only these processes
+    #[arg(short, long, value_name = "PIDS", value_delimiter = ',')]
+    pid: Vec<u32>,
+    /// Show only these threads
+    #[arg(short, long, value_name = "TIDS", value_delimiter = ',')]
+    tid: Vec<u32>,
+    /// Add the state that each task left the CPU in
+    #[arg(long)]
+    state: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Command {
+    pub fn run(self) -> anyhow::Result<()> {
+        let mut out = output::stdout();
+        let mut history = Timehist::default();
+        // Rows are printed as they come, so that memory stays flat. The heading waits for the
+        // first, so that an unreadable file prints nothing.
+        let mut started = false;
+        let trace = for_each_event(self.input.path(), |event, tasks| {
+            let slice = history.follow(event);
+            if let Some(slice) = slice.filter(|slice| self.shows(slice, &tasks[slice.task])) {
+                match (std::mem::replace(&mut started, true), self.json) {
+                    (false, _) => self.heading(&mut out)?,
+                    (true, true) => writeln!(out, ",")?,
+                    (true, false) => {}
+                }
+                self.row(&slice, &tasks[slice.task], &mut out)?;
+            }
+            anyhow::Ok(())
+        })?;
+        if !started {
+            self.heading(&mut out)?;
+        }
+        if self.json {
+            let warnings = output::warnings_json(&trace.warnings);
+            writeln!(out, "\n],\"warnings\":{warnings}}}")?;
+        }
+        out.flush()?;
+        output::warn(&trace.warnings);
+        Ok(())
+    }
+
+    fn shows(&self, slice: &Slice, task: &Task) -> bool {
+        let any_task = self.pid.is_empty() && self.tid.is_empty();
+        let in_process = task.pid.is_some_and(|pid| self.pid.contains(&pid));
+        (any_task || in_process || self.tid.contains(&task.tid))
+            && (self.cpu.as_ref()).is_none_or(|cpus| cpus.contains(CpuId::new(slice.cpu)))
+    }
+
+    fn heading(&self, out: &mut impl Write) -> io::Result<()> {
+        if self.json {
+            return writeln!(out, "{{\"format\":{JSON_FORMAT},\"slices\":[");
+        }
+        let rule = "-".repeat(30);
+        let (ms, dashes) = ("(msec)", &rule[..9]);
+        for [time, cpu, task, wait, delay, run, state] in [
+            [
+                "time",
+                "cpu",
+                "task name",
+                "wait time",
+                "sch delay",
+                "run time",
+                "  state",
+            ],
+            ["", "", "[tid/pid]", ms, ms, ms, ""],
+            [
+                &rule[..15],
+                &rule[..6],
+                &rule,
+                dashes,
+                dashes,
+                dashes,
+                "  -----",
+            ],
+        ] {
+            let state = if self.state { state } else { "" };
+            writeln!(
+                out,
+                "{time:>15} {cpu:>6}  {task:30}  {wait:>9}  {delay:>9}  {run:>9}{state}"
+            )?;
+        }
+        Ok(())
+    }
+
+    fn row(&self, slice: &Slice, task: &Task, out: &mut impl Write) -> io::Result<()> {
+        if self.json {
+            let row = json!({
+                "time_ns": slice.end_ns,
+                "cpu": slice.cpu,
+                "name": task.name,
+                "tid": task.tid,
+                "pid": task.pid,
+                "wait_ns": slice.wait_ns,
+                "delay_ns": slice.delay_ns,
+                "run_ns": slice.run_ns,
+                "state": slice.state,
+            });
+            return write!(out, "{row}");
+        }
+        let (name, tid) = (printable(&task.name), task.tid);
+        let label = match task.pid {
+            _ if slice.task == TaskId::IDLE => "<idle>".to_owned(),
+            Some(pid) if pid != tid => format!("{name}[{tid}/{pid}]"),
+            _ => format!("{name}[{tid}]"),
+        };
+        let (time, cpu) = (Seconds(slice.end_ns), slice.cpu);
+        let [wait, delay, run] =
+            [slice.wait_ns, slice.delay_ns, slice.run_ns].map(|ns| Thousandths(ns / 1000));
+        write!(
+            out,
+            "{time:15} [{cpu:04}]  {label:30} {wait:10} {delay:10} {run:10}"
+        )?;
+        if self.state {
+            write!(out, "      {}", slice.state.escape_default())?;
+        }
+        writeln!(out)
+    }
+}

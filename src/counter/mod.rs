@@ -1,0 +1,258 @@
+//! Counting events for BPF programs, CPUs, tasks and cgroups.
+//!
+//! A [`Counter`] is opened for some events and a [`Target`], then enabled, disabled and read.
+//!
+//! ```no_run
+//! use bpfperf::counter::{Counter, Program, Target};
+//! use bpfperf::event::Event;
+//!
+//! let events = Event::parse_list("cycles,instructions")?;
+//! let programs = Program::find("xdp_firewall")?;
+//! let mut counter = Counter::open(&events, &Target::Programs(programs))?;
+//! counter.enable()?;
+//! std::thread::sleep(std::time::Duration::from_secs(1));
+//! counter.disable()?;
+//!
+//! for row in counter.read()?.rows() {
+//!     for count in row.counts() {
+//!         println!("{}: {} {}", row.name(), count.total().value, count.event());
+//!     }
+//! }
+//! # Ok::<(), bpfperf::Error>(())
+//! ```
+
+mod cgroup;
+mod cost;
+mod direct;
+mod event_array;
+mod hotplug;
+pub(crate) mod object;
+mod per_cgroup;
+mod per_program;
+mod program;
+mod reading;
+mod registry;
+mod shared;
+pub(crate) mod tasks;
+mod watcher;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use self::cgroup::Cgroup;
+pub use self::cost::instructions_per_run;
+use self::hotplug::{CpuEvents, Tracker};
+pub use self::program::Program;
+pub use self::reading::{Amount, Count, Gap, Reading, Row, Runs, Value};
+use self::watcher::{Uevents, Watcher};
+use crate::cpu::CpuSet;
+use crate::error::{Error, Result};
+use crate::event::Event;
+
+/// What to count for, and by which means.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Target {
+    /// While each of these BPF programs runs. There is a [`Row`] for each.
+    Programs(Vec<Program>),
+    /// While tasks of each of these cgroups, or of those below it, run. There is a [`Row`] for each.
+    Cgroups(Vec<Cgroup>),
+    /// With one set of perf events for all processes that count the same event.
+    Shared(Scope),
+    /// With perf events of its own and no BPF, as plain `perf stat` does.
+    Direct(Scope),
+    /// As [`Direct`](Self::Direct), for a held [`Workload`](crate::workload::Workload) with this
+    /// process id. The counter enables itself at the exec.
+    FromExec(u32),
+}
+
+/// The part of the machine that is counted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Scope {
+    /// Everything.
+    System,
+    /// Everything on these CPUs, whenever they are online.
+    Cpus(CpuSet),
+    /// These processes, all their threads, and the descendants that they fork from now on.
+    Processes(Vec<u32>),
+    /// These threads alone.
+    Threads(Vec<u32>),
+}
+
+impl Scope {
+    /// The CPUs that can contribute.
+    fn cpus(&self) -> Result<CpuSet> {
+        match self {
+            Self::Cpus(wanted) => wanted.check_possible().map(|()| wanted.clone()),
+            _ => CpuSet::possible(),
+        }
+    }
+}
+
+/// One way of counting.
+trait Backend: Send {
+    /// The CPU-wide events that it reads, which hotplug can kill.
+    fn cpu_events(&mut self) -> Vec<&mut dyn CpuEvents>;
+
+    fn set_enabled(&mut self, enabled: bool) -> Result<()>;
+
+    fn rows(&self) -> Result<Vec<Row>>;
+}
+
+/// Counts events. It starts disabled, and dropping it releases all that it holds in the kernel.
+///
+/// A counter that uses CPU-wide events runs a thread, which reopens them when a CPU comes online.
+///
+/// This example counts for its own thread, which takes no privilege on most machines:
+///
+/// ```
+/// use bpfperf::counter::{Counter, Scope, Target};
+///
+/// let this_thread = Target::Direct(Scope::Threads(vec![std::process::id()]));
+/// match Counter::open(&["page-faults:u".parse()?], &this_thread) {
+///     Ok(mut counter) => {
+///         counter.enable()?;
+///         std::hint::black_box(vec![1u8; 1 << 24]);
+///         counter.disable()?;
+///         assert!(counter.read()?.rows()[0].counts()[0].total().raw > 0);
+///     }
+///     Err(bpfperf::Error::Permission { needs, .. }) => println!("this needs {needs}"),
+///     Err(other) => println!("{other}"),
+/// }
+/// # Ok::<(), bpfperf::Error>(())
+/// ```
+pub struct Counter {
+    // Dropped first, so that the last reference to the state is this one.
+    _watcher: Option<Watcher>,
+    state: Arc<Mutex<State>>,
+    unshared: Option<Error>,
+}
+
+impl Counter {
+    /// Sets up counting. An event that this machine lacks is no error: it reads as
+    /// [`Value::NotSupported`].
+    pub fn open(events: &[Event], target: &Target) -> Result<Self> {
+        if events.is_empty() {
+            return Err(Error::invalid("there are no events to count"));
+        }
+        let cpus = match target {
+            Target::Shared(scope) | Target::Direct(scope) => scope.cpus()?,
+            _ => CpuSet::possible()?,
+        };
+        let mut unshared = None;
+        let mut backend: Box<dyn Backend> = match target {
+            Target::Programs(programs) => {
+                Box::new(per_program::PerProgram::open(events, programs)?)
+            }
+            Target::Cgroups(cgroups) => Box::new(per_cgroup::PerCgroup::open(events, cgroups)?),
+            Target::Shared(scope) => {
+                let mut shared = shared::Shared::open(events, scope)?;
+                unshared = shared.unshared.take();
+                Box::new(shared)
+            }
+            Target::Direct(scope) => direct::open(events, scope)?,
+            Target::FromExec(pid) => direct::from_exec(events, *pid)?,
+        };
+        let sets = backend.cpu_events().len();
+        // Listening starts before the first look at the online mask, so no change slips between.
+        let uevents = (sets > 0).then(Uevents::open).transpose()?.map(Arc::new);
+        let mut state = State {
+            backend,
+            tracker: Tracker::new(cpus, sets),
+            uevents: uevents.clone(),
+            enabled: false,
+            gaps: Vec::new(),
+        };
+        state.settle()?;
+        let state = Arc::new(Mutex::new(state));
+        let watched = Arc::clone(&state);
+        let watch = move || lock(&watched).watch();
+        Ok(Self {
+            _watcher: uevents.map(|u| Watcher::start(u, watch)).transpose()?,
+            state,
+            unshared,
+        })
+    }
+
+    /// Starts or resumes counting. Nothing from before this call is counted.
+    pub fn enable(&mut self) -> Result<()> {
+        lock(&self.state).set_enabled(true)
+    }
+
+    /// Stops counting. All from before this call is counted.
+    pub fn disable(&mut self) -> Result<()> {
+        lock(&self.state).set_enabled(false)
+    }
+
+    /// The counts so far. The counter may be enabled. When this returns, every CPU that was online
+    /// at the call is being counted.
+    pub fn read(&self) -> Result<Reading> {
+        let mut state = lock(&self.state);
+        state.settle()?;
+        Ok(Reading::new(state.backend.rows()?, state.gaps.clone()))
+    }
+
+    /// Why a [`Target::Shared`] counter has perf events of its own. Its counts are as exact.
+    pub fn unshared_reason(&self) -> Option<&Error> {
+        self.unshared.as_ref()
+    }
+
+    pub(crate) fn into_unshared(self) -> Option<Error> {
+        self.unshared
+    }
+}
+
+impl fmt::Debug for Counter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Counter")
+            .field("unshared", &self.unshared)
+            .finish_non_exhaustive()
+    }
+}
+
+struct State {
+    backend: Box<dyn Backend>,
+    tracker: Tracker,
+    uevents: Option<Arc<Uevents>>,
+    enabled: bool,
+    gaps: Vec<Gap>,
+}
+
+fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl State {
+    /// Brings the totals up to date and has every online CPU counted.
+    fn settle(&mut self) -> Result<()> {
+        let Some(uevents) = &self.uevents else {
+            return Ok(());
+        };
+        self.tracker.expect(uevents.onlined());
+        let outcome = self.tracker.settle(self.backend.cpu_events());
+        let gaps = self.tracker.take_gaps();
+        if self.enabled {
+            self.gaps.extend(gaps);
+        }
+        outcome
+    }
+
+    /// The watcher's turn. It disturbs the other CPUs only if one has come or gone.
+    fn watch(&mut self) {
+        if let Some(uevents) = &self.uevents {
+            self.tracker.expect(uevents.onlined());
+        }
+        if !self.tracker.is_unchanged() {
+            // The owner's next call tries again, and gets the error.
+            let _ = self.settle();
+        }
+    }
+
+    fn set_enabled(&mut self, enabled: bool) -> Result<()> {
+        self.settle()?;
+        self.backend.set_enabled(enabled)?;
+        self.enabled = enabled;
+        Ok(())
+    }
+}

@@ -1,0 +1,147 @@
+//! Loaded BPF programs, found as users name them.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use libbpf_rs::btf::types::Func;
+use libbpf_rs::{Btf, ErrorKind, ProgramType};
+
+use crate::error::{Context, Error, Result};
+use crate::sys;
+
+/// A loaded BPF program. It stays loaded while this value lives.
+#[derive(Debug)]
+pub struct Program {
+    fd: OwnedFd,
+    id: u32,
+    tag: String,
+    /// The name that the kernel keeps: at most 15 characters.
+    short_name: String,
+    /// The main function's name, if the program has BTF.
+    function: Option<String>,
+    jited: bool,
+    kind: u32,
+}
+
+impl Program {
+    /// The programs that `text` names: a decimal id, a pin's path (which has a `/`), a tag or a
+    /// name. Several programs can share a tag or a name. No match is an error.
+    pub fn find(text: &str) -> Result<Vec<Self>> {
+        const TAG_DIGITS: usize = 16;
+        if text.contains('/') {
+            return Ok(vec![Self::from_pin(text)?]);
+        }
+        let text = text.trim();
+        if let (Ok(id), true) = (text.parse(), text.len() < TAG_DIGITS) {
+            return Ok(vec![Self::from_id(id)?]);
+        }
+        let mut found = Vec::new();
+        for id in sys::bpf::program_ids()? {
+            let program = sys::bpf::program_by_id(id)?
+                .map(Self::from_fd)
+                .transpose()?;
+            found.extend(program.filter(|program| program.is_called(text)));
+        }
+        if found.is_empty() {
+            return Err(Error::invalid(format!(
+                "no loaded BPF program has the name or tag {text:?}"
+            )));
+        }
+        Ok(found)
+    }
+
+    fn is_called(&self, text: &str) -> bool {
+        let named = !text.is_empty() && [self.name(), &self.short_name].contains(&text);
+        named || self.tag.eq_ignore_ascii_case(text)
+    }
+
+    /// The program with this id.
+    pub fn from_id(id: u32) -> Result<Self> {
+        let missing = || Error::invalid(format!("no loaded BPF program has the id {id}"));
+        Self::from_fd(sys::bpf::program_by_id(id)?.ok_or_else(missing)?)
+    }
+
+    /// The program that is pinned at `path`.
+    pub fn from_pin(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let action = format!("open the BPF program pinned at {}", path.display());
+        match libbpf_rs::Program::fd_from_pinned_path(path) {
+            Err(error) if error.kind() == ErrorKind::InvalidInput => Err(Error::invalid(format!(
+                "{} is not a pinned BPF program",
+                path.display()
+            ))),
+            opened => Self::from_fd(opened.context(action)?),
+        }
+    }
+
+    /// The program behind a descriptor, such as one that this process has loaded.
+    pub fn from_fd(program: impl AsFd) -> Result<Self> {
+        let action = "inspect a BPF program";
+        let fd = program.as_fd().try_clone_to_owned().context(action)?;
+        let info = sys::bpf::program_info(fd.as_fd()).context(action)?;
+        let name = info.name.iter().map(|letter| letter.to_ne_bytes()[0]);
+        let function = sys::bpf::main_function_type(fd.as_fd()).context(action)?;
+        let function = function.map(|type_id| function_name(info.id, type_id));
+        Ok(Self {
+            id: info.id,
+            tag: format!("{:016x}", u64::from_be_bytes(info.tag)),
+            short_name: name.take_while(|&byte| byte != 0).map(char::from).collect(),
+            function: function.transpose()?.flatten(),
+            jited: info.jited_prog_len != 0,
+            kind: info.type_,
+            fd,
+        })
+    }
+
+    /// The kernel's id for it.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    /// Its main function's full name, or without BTF the name that it was loaded under.
+    pub fn name(&self) -> &str {
+        self.function.as_ref().unwrap_or(&self.short_name)
+    }
+
+    /// The function to attach to, or the reason why there is none.
+    pub(super) fn attach_point(&self) -> Result<&str> {
+        if !self.jited {
+            return Err(Error::unsupported(format!(
+                "profiling program {self}, which is not JIT-compiled \
+                 (set net.core.bpf_jit_enable to 1 and load it again)"
+            )));
+        }
+        self.function.as_deref().ok_or_else(|| {
+            Error::unsupported(format!(
+                "profiling program {self}, which was loaded without BTF (compile it with -g)"
+            ))
+        })
+    }
+
+    pub(super) fn kind(&self) -> ProgramType {
+        self.kind.into()
+    }
+}
+
+fn function_name(program: u32, type_id: u32) -> Result<Option<String>> {
+    // BTF is reached by its id, so this is checked first for its clearer error.
+    sys::bpf::program_by_id(program)?;
+    let btf = Btf::from_prog_id(program).context(format_args!("read program {program}'s BTF"))?;
+    let function: Option<Func<'_>> = btf.type_by_id(type_id.into());
+    let name = function.and_then(|function| function.name());
+    Ok(name.map(|name| name.to_string_lossy().into_owned()))
+}
+
+impl AsFd for Program {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+/// Prints `ID:NAME`.
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.id, self.name())
+    }
+}

@@ -1,0 +1,207 @@
+//! The pinned map through which separate processes find an event's leader.
+//!
+//! It holds ids, not references. A leader lives while some process has its link open, so it goes
+//! with its last user however that one ends.
+
+use std::fs::{self, File, TryLockError};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use libbpf_rs::{MapCore, MapFlags, MapHandle, MapType, libbpf_sys};
+
+use super::event_array::EventArray;
+use crate::error::{Context, Error, Result};
+use crate::event::Event;
+use crate::sys;
+
+const BPFFS: &str = "/sys/fs/bpf";
+/// The version covers this map's layout, and the leader's maps and behaviour.
+const PIN: &str = "/sys/fs/bpf/bpfperf_leaders_v1";
+const MAX_LEADERS: u32 = 1024;
+const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+
+type Key = [u64; 3];
+/// The ids of a leader's link, program, event array and gauges.
+type Entry = [u32; 4];
+
+/// The right to change the registry or a leader's events. The kernel frees a dead holder's lock.
+pub(super) struct Lock(File);
+
+impl Lock {
+    pub(super) fn take() -> Result<Self> {
+        let action = format!("lock {BPFFS}");
+        // The folder is locked, not the pin, because the pin comes and goes.
+        let folder = File::open(BPFFS).context(&action)?;
+        let start = Instant::now();
+        loop {
+            match folder.try_lock() {
+                Ok(()) => return Ok(Self(folder)),
+                Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_PATIENCE => {
+                    thread::sleep(Duration::from_millis(2));
+                }
+                Err(TryLockError::WouldBlock) => {
+                    let action = format!("{action}, which another process holds");
+                    return Err(Error::os(action, io::ErrorKind::TimedOut));
+                }
+                Err(TryLockError::Error(error)) => return Err(Error::os(action, error)),
+            }
+        }
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing would not do while a forked child has a copy of the descriptor.
+        let _ = self.0.unlock();
+    }
+}
+
+/// An attached leader, and its events.
+pub(super) struct Leader {
+    pub link: OwnedFd,
+    pub array: EventArray,
+}
+
+/// Tidies the registry when it is dropped, which must be after its owner's leaders.
+pub(super) struct Membership(());
+
+impl Membership {
+    /// Fails with the reason if this process cannot share.
+    pub(super) fn new() -> Result<Self> {
+        const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
+        let mounted = rustix::fs::statfs(BPFFS)
+            .is_ok_and(|found| u32::try_from(found.f_type) == Ok(BPF_FS_MAGIC));
+        if !mounted {
+            return Err(Error::unsupported(format!(
+                "a BPF file system at {BPFFS} (mount -t bpf bpf {BPFFS})"
+            )));
+        }
+        // No link has the id 0, so this only tries the privilege.
+        sys::bpf::link_by_id(0).map(|_| Self(()))
+    }
+
+    /// Locks the registry and clears it of dead leaders.
+    #[expect(clippy::unused_self, reason = "only members may use the registry")]
+    pub(super) fn registry(&self) -> Result<Registry> {
+        let lock = Lock::take()?;
+        let mut registry = Registry {
+            map: open_pin()?,
+            _lock: lock,
+        };
+        registry.sweep()?;
+        Ok(registry)
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        // What is left on failure is harmless, and the next user sweeps again.
+        let _ = self.registry();
+    }
+}
+
+fn open_pin() -> Result<Option<MapHandle>> {
+    let action = format!("open {PIN}");
+    let owner = match fs::symlink_metadata(PIN) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        pin => pin.context(&action)?.uid(),
+    };
+    // Anyone may create files in the folder.
+    if owner != 0 && owner != rustix::process::geteuid().as_raw() {
+        return Err(Error::invalid(format!("{PIN} belongs to user {owner}")));
+    }
+    let map = MapHandle::from_pinned_path(PIN).context(&action)?;
+    let shape = (map.map_type(), map.key_size(), map.value_size());
+    let (key, value) = (sys::bpf::size_u32::<Key>(), sys::bpf::size_u32::<Entry>());
+    if shape != (MapType::Hash, key, value) {
+        return Err(Error::invalid(format!("{PIN} is not bpfperf's map")));
+    }
+    Ok(Some(map))
+}
+
+/// The locked registry. The map exists only while it has entries.
+pub(super) struct Registry {
+    map: Option<MapHandle>,
+    _lock: Lock,
+}
+
+impl Registry {
+    /// The live leader under `key`, with its link.
+    fn lookup(&self, key: &[u8]) -> Result<Option<(Entry, OwnedFd)>> {
+        let Some(map) = &self.map else {
+            return Ok(None);
+        };
+        let mut ids = [[0; 4]; 4];
+        let listed = map.lookup_into(key, ids.as_flattened_mut(), MapFlags::ANY);
+        if !listed.context("look for a leader")? {
+            return Ok(None);
+        }
+        let entry @ [link, program, ..] = ids.map(u32::from_ne_bytes);
+        let Some(link) = sys::bpf::link_by_id(link)? else {
+            return Ok(None);
+        };
+        // Ids are given out again in the end.
+        let info = sys::bpf::link_info(link.as_fd()).context("inspect a leader's link")?;
+        Ok((info.prog_id == program).then_some((entry, link)))
+    }
+
+    fn sweep(&mut self) -> Result<()> {
+        let Some(map) = &self.map else { return Ok(()) };
+        for key in map.keys().collect::<Vec<_>>() {
+            if self.lookup(&key)?.is_none() {
+                map.delete(&key).context("remove a dead leader")?;
+            }
+        }
+        if map.keys().next().is_none() {
+            fs::remove_file(PIN).context(format_args!("remove {PIN}"))?;
+            self.map = None;
+        }
+        Ok(())
+    }
+
+    pub(super) fn find(&self, event: &Event) -> Result<Option<Leader>> {
+        let Some(([_, program, events, gauges], link)) = self.lookup(&key(event))? else {
+            return Ok(None);
+        };
+        let Some(flush) = sys::bpf::program_by_id(program)? else {
+            return Ok(None);
+        };
+        let map = |id| MapHandle::from_map_id(id).context("open a leader's map");
+        let wanted = std::slice::from_ref(event);
+        let array = EventArray::from_parts(wanted, map(events)?, map(gauges)?, flush)?;
+        Ok(Some(Leader { link, array }))
+    }
+
+    pub(super) fn publish(&mut self, event: &Event, leader: &Leader) -> Result<()> {
+        let action = "register a leader";
+        let link = sys::bpf::link_info(leader.link.as_fd()).context(action)?;
+        let id = |map: &MapHandle| sys::bpf::map_info(map.as_fd()).map(|info| info.id);
+        let events = id(&leader.array.events).context(action)?;
+        let gauges = id(&leader.array.gauges).context(action)?;
+        let entry = [link.id, link.prog_id, events, gauges].map(u32::to_ne_bytes);
+        let map = self.map.take().map_or_else(create_pin, Ok)?;
+        let map = self.map.insert(map);
+        map.update(&key(event), entry.as_flattened(), MapFlags::ANY)
+            .context(action)
+    }
+}
+
+fn key(event: &Event) -> Vec<u8> {
+    let key: Key = event.identity();
+    key.map(u64::to_ne_bytes).concat()
+}
+
+fn create_pin() -> Result<MapHandle> {
+    let options = libbpf_sys::bpf_map_create_opts {
+        sz: size_of::<libbpf_sys::bpf_map_create_opts>() as _,
+        map_flags: libbpf_sys::BPF_F_NO_PREALLOC,
+        ..Default::default()
+    };
+    let (key, value) = (sys::bpf::size_u32::<Key>(), sys::bpf::size_u32::<Entry>());
+    let name = Some("bpfperf_leaders");
+    MapHandle::create(MapType::Hash, name, key, value, MAX_LEADERS, &options)
+        .and_then(|mut map| map.pin(PIN).map(|()| map))
+        .context(format_args!("create {PIN}"))
+}

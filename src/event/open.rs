@@ -1,0 +1,125 @@
+//! Opened events.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::{fmt, fs, io};
+
+use perf_event_open_sys::bindings as abi;
+
+use super::Attr;
+use crate::cpu::{CpuId, CpuSet};
+use crate::error::{Context, Error, Result, may_trace};
+use crate::sys;
+
+/// What an event watches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// Everything on one CPU, which must be online.
+    Cpu(CpuId),
+    /// One thread, wherever it runs.
+    Task(u32),
+    /// One thread while it is on one CPU.
+    TaskOnCpu(u32, CpuId),
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu(cpu) => write!(f, "on CPU {cpu}"),
+            Self::Task(tid) => write!(f, "for task {tid}"),
+            Self::TaskOnCpu(tid, cpu) => write!(f, "for task {tid} on CPU {cpu}"),
+        }
+    }
+}
+
+/// An open perf event.
+#[derive(Debug)]
+pub(crate) struct PerfEvent(OwnedFd);
+
+impl PerfEvent {
+    /// Opens `attr`; `name` is for messages. An event that this machine lacks is
+    /// [`Error::Unsupported`], and an offline CPU is an [`Error::Os`] with `ENODEV`.
+    pub(crate) fn open(name: &str, attr: &Attr, scope: Scope) -> Result<Self> {
+        let (pid, cpu) = match scope {
+            Scope::Cpu(cpu) => (u32::MAX, cpu.get()),
+            Scope::Task(tid) => (tid, u32::MAX),
+            Scope::TaskOnCpu(tid, cpu) => (tid, cpu.get()),
+        };
+        sys::perf::open(attr, pid.cast_signed(), cpu.cast_signed())
+            .map(Self)
+            .map_err(|error| explain(error, name, attr, scope))
+    }
+
+    pub(crate) fn enable(&self) -> Result<()> {
+        sys::perf::enable(self.as_fd()).context("enable a perf event")
+    }
+
+    pub(crate) fn disable(&self) -> Result<()> {
+        sys::perf::disable(self.as_fd()).context("disable a perf event")
+    }
+
+    /// The id that this event's records carry.
+    pub(crate) fn id(&self) -> Result<u64> {
+        sys::perf::id(self.as_fd()).context("get a perf event's id")
+    }
+
+    /// Sends this event's records to the ring buffer of `owner`, which must be mapped already.
+    pub(crate) fn set_output(&self, owner: &Self) -> Result<()> {
+        sys::perf::set_output(self.as_fd(), owner.as_fd()).context("share a perf ring buffer")
+    }
+
+    /// The count, followed by the `N - 1` fields that the attr's `read_format` selects.
+    pub(crate) fn read<const N: usize>(&self) -> Result<[u64; N]> {
+        let mut words = [[0; 8]; N];
+        rustix::io::read(self, words.as_flattened_mut()).context("read a perf event")?;
+        Ok(words.map(u64::from_ne_bytes))
+    }
+}
+
+impl AsFd for PerfEvent {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn explain(error: io::Error, name: &str, attr: &Attr, scope: Scope) -> Error {
+    let action = format!("open {name} {scope}");
+    let in_kernel = [abi::PERF_TYPE_SOFTWARE, abi::PERF_TYPE_TRACEPOINT].contains(&attr.type_);
+    let offline = || match scope {
+        Scope::Cpu(cpu) | Scope::TaskOnCpu(_, cpu) => {
+            CpuSet::online().is_ok_and(|online| !online.contains(cpu))
+        }
+        Scope::Task(_) => false,
+    };
+    match error.raw_os_error() {
+        Some(libc::EACCES | libc::EPERM) if !may_trace() => {
+            Error::permission(action, privilege(attr, scope))
+        }
+        Some(libc::ENOSYS) => Error::unsupported("perf events (CONFIG_PERF_EVENTS)"),
+        Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENXIO) => {
+            Error::unsupported(format!("the event {name}"))
+        }
+        // A PMU's driver says EINVAL for a combination that it does not have.
+        Some(libc::EINVAL) if !in_kernel && !offline() => {
+            Error::unsupported(format!("the event {name}, in this form"))
+        }
+        Some(libc::EMFILE) => Error::os(format!("{action} (raise `ulimit -n`)"), error),
+        _ => Error::os(action, error),
+    }
+}
+
+fn privilege(attr: &Attr, scope: Scope) -> String {
+    let raw_samples = attr.sample_type & u64::from(abi::PERF_SAMPLE_RAW) != 0;
+    let level = match scope {
+        _ if raw_samples && attr.type_ == abi::PERF_TYPE_TRACEPOINT => -1,
+        Scope::Cpu(_) => 0,
+        _ if attr.exclude_kernel() == 0 => 1,
+        _ => 2,
+    };
+    let now = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").ok();
+    let now = now.and_then(|now| now.trim().parse::<i32>().ok());
+    if now.is_some_and(|now| now <= level) && !matches!(scope, Scope::Cpu(_)) {
+        return "CAP_PERFMON, or a task of your own".into();
+    }
+    let now = now.map(|now| format!(" (it is {now})")).unwrap_or_default();
+    format!("CAP_PERFMON, or the sysctl kernel.perf_event_paranoid at {level} or lower{now}")
+}

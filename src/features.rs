@@ -1,0 +1,128 @@
+//! What this kernel can do, found by trying it.
+//!
+//! ```
+//! for feature in bpfperf::features::ALL.iter().filter(|f| f.name() == "tracepoints") {
+//!     match feature.probe() {
+//!         Ok(()) => println!("{}: yes", feature.name()),
+//!         Err(why) => println!("{}: {why}", feature.name()),
+//!     }
+//! }
+//! ```
+
+use crate::counter::object::{Draft, Loaded, built_in, require_kernel_btf};
+use crate::counter::{Cgroup, Counter, Program, Scope, Target, Value};
+use crate::error::{Error, Result};
+use crate::event::{self, Attr, Event, PerfEvent, tracefs};
+use crate::sys;
+
+/// Something that a kernel may be able to do.
+#[derive(Debug)]
+pub struct Feature {
+    name: &'static str,
+    probe: fn() -> Result<()>,
+}
+
+impl Feature {
+    const fn new(name: &'static str, probe: fn() -> Result<()>) -> Self {
+        Self { name, probe }
+    }
+
+    /// A short name that does not change.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// Tries it, and leaves nothing behind. [`Error::Unsupported`] means that the kernel lacks it;
+    /// after any other error, that is not known.
+    pub fn probe(&self) -> Result<()> {
+        (self.probe)()
+    }
+}
+
+/// Every feature that can be probed.
+pub static ALL: &[Feature] = &[
+    Feature::new("software-events", || event("task-clock:u")),
+    Feature::new("cycles", || event("cycles:u")),
+    Feature::new("instructions", || event("instructions:u")),
+    Feature::new("cache-events", || event("L1-dcache-loads:u")),
+    Feature::new("tracepoints", || {
+        tracefs::read("events/header_page").map(drop)
+    }),
+    Feature::new("cpu-wide-events", || {
+        open(&Target::Direct(Scope::System)).map(drop)
+    }),
+    Feature::new("bpf", || load("bpfperf_empty").map(drop)),
+    Feature::new("kernel-btf", kernel_btf),
+    Feature::new("kprobes", kprobes),
+    Feature::new("kernel-fentry", kernel_fentry),
+    Feature::new("program-counting", program_counting),
+    Feature::new("shared-counting", shared_counting),
+    Feature::new("cgroup-counting", cgroup_counting),
+];
+
+fn event(name: &str) -> Result<()> {
+    let event: Event = name.parse()?;
+    let counter = Counter::open(
+        &[event],
+        &Target::Direct(Scope::Threads(vec![this_thread()])),
+    )?;
+    match counter.read()?.rows()[0].counts()[0].total().value {
+        Value::NotSupported => Err(Error::unsupported(format!("the event {name}"))),
+        _ => Ok(()),
+    }
+}
+
+fn open(target: &Target) -> Result<Counter> {
+    Counter::open(&["cpu-clock".parse()?], target)
+}
+
+fn load(program: &str) -> Result<Loaded> {
+    Draft::open(built_in!("probe"), &[program])?.load("probe for a feature")
+}
+
+fn kernel_btf() -> Result<()> {
+    require_kernel_btf()?;
+    load("bpfperf_tp_btf")?
+        .attach("bpfperf_tp_btf", None)
+        .map(drop)
+}
+
+/// libbpf would open the probe on CPU 0, which can be offline.
+fn kprobes() -> Result<()> {
+    let kind = std::fs::read_to_string("/sys/bus/event_source/devices/kprobe/type").ok();
+    let kind = kind.and_then(|kind| kind.trim().parse().ok());
+    let mut attr = Attr {
+        type_: kind.ok_or_else(|| Error::unsupported("kprobes (CONFIG_KPROBE_EVENTS)"))?,
+        size: sys::bpf::size_u32::<Attr>(),
+        ..Attr::default()
+    };
+    attr.kprobe_func = c"vfs_read".as_ptr().expose_provenance() as u64;
+    PerfEvent::open("kprobe", &attr, event::Scope::Task(this_thread())).map(drop)
+}
+
+fn this_thread() -> u32 {
+    rustix::thread::gettid().as_raw_pid().cast_unsigned()
+}
+
+fn kernel_fentry() -> Result<()> {
+    require_kernel_btf()?;
+    let object = load("bpfperf_fentry")?;
+    object
+        .attach_trampoline("bpfperf_fentry", "a kernel function")
+        .map(drop)
+}
+
+fn program_counting() -> Result<()> {
+    let target = Program::from_fd(load("bpfperf_empty")?.program("bpfperf_empty")?)?;
+    open(&Target::Programs(vec![target])).map(drop)
+}
+
+fn shared_counting() -> Result<()> {
+    open(&Target::Shared(Scope::System))?
+        .into_unshared()
+        .map_or(Ok(()), Err)
+}
+
+fn cgroup_counting() -> Result<()> {
+    open(&Target::Cgroups(vec![Cgroup::open("/")?])).map(drop)
+}

@@ -1,0 +1,156 @@
+//! Attaches loaded programs: as filters of probes and tracepoints, or as libbpf would.
+
+use std::os::fd::AsFd;
+
+use libbpf_rs::Link;
+
+use super::load::Reference;
+use super::loaded::{Loaded, Program};
+use super::object::{Declared, Object, hook};
+use super::probe::Registry;
+use super::section::Hook;
+use super::{messages, sys};
+use crate::error::{Context, Error, Result};
+use crate::event::{Event, PerfEvent, Scope};
+
+/// The kinds of section, besides filters, whose name says where to attach.
+const SELF_ATTACHING: [&str; 11] = [
+    "uprobe",
+    "uretprobe",
+    "usdt",
+    "kprobe.multi",
+    "kretprobe.multi",
+    "kprobe.session",
+    "raw_tp",
+    "raw_tracepoint",
+    "tp_btf",
+    "fmod_ret",
+    "lsm",
+];
+
+/// An object whose programs are running. Dropping it detaches them.
+///
+/// Close what was opened on its [events](Attached::events) first. The kernel keeps a probe that is
+/// in use, and it then stays defined, without its filter, until the next object is attached.
+#[derive(Debug)]
+pub struct Attached {
+    events: Vec<Event>,
+    /// A filter stays on its tracepoint for as long as the event that installed it is open.
+    anchors: Vec<PerfEvent>,
+    links: Vec<Link>,
+    has_probes: bool,
+    loaded: Loaded,
+}
+
+impl Attached {
+    /// The probes and tracepoints that are filtered. They fire only if their program returns
+    /// non-zero, and can be counted or recorded like any event.
+    pub fn events(&self) -> &[Event] {
+        &self.events
+    }
+
+    /// The programs and maps.
+    pub fn loaded(&self) -> &Loaded {
+        &self.loaded
+    }
+
+    fn attach_all(&mut self) -> Result<()> {
+        for program in &self.loaded.programs {
+            let (event, _registry) = match hook(&program.name, &program.section)? {
+                Hook::Probe(probe) => {
+                    self.has_probes = true;
+                    let mut registry = Registry::lock()?;
+                    (registry.define(&probe, &program.name)?, Some(registry))
+                }
+                Hook::Tracepoint { system, name } => (format!("{system}:{name}").parse()?, None),
+                Hook::Other => {
+                    self.links.extend(attach_other(&self.loaded, program)?);
+                    continue;
+                }
+            };
+            let mut attr = event.attr();
+            attr.set_disabled(1);
+            let anchor = PerfEvent::open(event.name(), &attr, Scope::Task(0))?;
+            sys::set_filter(anchor.as_fd(), program.as_fd())
+                .context(format!("attach {} to {event}", program.name))?;
+            self.anchors.push(anchor);
+            if !self.events.contains(&event) {
+                self.events.push(event);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        self.anchors.clear();
+        if self.has_probes {
+            drop(Registry::lock());
+        }
+    }
+}
+
+impl Loaded {
+    /// Attaches every program whose section name says where. Others, such as the targets of tail
+    /// calls, only stay loaded.
+    ///
+    /// A failure leaves nothing attached, and no pin that loading made for `LIBBPF_PIN_BY_NAME`.
+    pub fn attach(self) -> Result<Attached> {
+        let mut attached = Attached {
+            events: Vec::new(),
+            anchors: Vec::new(),
+            links: Vec::new(),
+            has_probes: false,
+            loaded: self,
+        };
+        attached
+            .attach_all()
+            .inspect_err(|_| attached.loaded.remove_new_pins())?;
+        Ok(attached)
+    }
+}
+
+fn attach_other(loaded: &Loaded, program: &Program) -> Result<Option<Link>> {
+    let Program { name, section, .. } = program;
+    let names_place = section.split_once('/').is_some_and(|(kind, _)| {
+        let family = kind.split('.').next().unwrap_or_default();
+        SELF_ATTACHING.contains(&kind) || SELF_ATTACHING.contains(&family)
+    });
+    if !names_place && Reference::of(section).is_none() {
+        return Ok(None);
+    }
+    let mut candidates = loaded.object.iter().flat_map(libbpf_rs::Object::progs_mut);
+    let Some(found) = candidates.find(|found| found.name() == name.as_str()) else {
+        return Err(Error::invalid(format!(
+            "{name} ({section}) cannot be attached from its pin; only filters can"
+        )));
+    };
+    let (link, warnings) = messages::collect(|| found.attach());
+    link.map(Some).map_err(|cause| {
+        super::load::Refusal { cause, warnings }.into_error(format!("attach {name} ({section})"))
+    })
+}
+
+impl Object {
+    /// Checks that this kernel has the function or tracepoint of each selected filter, without
+    /// running any. Loading does not need tracefs, so where that is out of reach this finds nothing.
+    pub fn check_hooks(&self) -> Result<()> {
+        let mut selected = self.programs.iter().filter(|program| program.selected);
+        selected.try_for_each(check_hook)
+    }
+}
+
+pub(super) fn check_hook(program: &Declared) -> Result<()> {
+    let trial = match program.hook()? {
+        Hook::Probe(probe) => {
+            Registry::lock().and_then(|mut registry| registry.define(&probe, &program.name))
+        }
+        Hook::Tracepoint { system, name } => format!("{system}:{name}").parse(),
+        Hook::Other => return Ok(()),
+    };
+    match trial {
+        Err(error @ Error::Invalid { .. }) => Err(error),
+        _ => Ok(()),
+    }
+}

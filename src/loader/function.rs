@@ -1,0 +1,69 @@
+//! Probes on a function's entry and return, for the built-in programs.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use super::probe::Registry;
+use super::section::Probe;
+use super::{kernel, sys};
+use crate::error::{Context, Error, Result};
+use crate::event::{PerfEvent, Scope};
+
+/// Dropping it removes the probes.
+pub(crate) struct FunctionProbes {
+    anchors: Vec<PerfEvent>,
+}
+
+impl FunctionProbes {
+    /// Fails without kprobes, or for anything but `NAME` or `MODULE:NAME`.
+    pub(crate) fn check(function: &str) -> Result<()> {
+        let is_name = |part: &str| {
+            let legal = |c: char| c.is_ascii_alphanumeric() || "_.".contains(c);
+            part.starts_with(|c: char| !c.is_ascii_digit()) && part.chars().all(legal)
+        };
+        if !function.splitn(2, ':').all(is_name) {
+            return Err(Error::invalid(format!(
+                "{function:?} is not the name of one function"
+            )));
+        }
+        kernel::require_kprobes()
+    }
+
+    pub(crate) fn attach(
+        function: &str,
+        on_entry: BorrowedFd<'_>,
+        on_return: BorrowedFd<'_>,
+    ) -> Result<Self> {
+        Self::check(function)?;
+        let (module, name) = match function.split_once(':') {
+            Some((module, name)) => (Some(module), name),
+            None => (None, function),
+        };
+        let mut probes = Self {
+            anchors: Vec::new(),
+        };
+        let mut registry = Registry::lock()?;
+        for (program, on_return) in [(on_entry, false), (on_return, true)] {
+            let probe = Probe {
+                module: module.map(str::to_owned),
+                function: name.to_owned(),
+                on_return,
+                ..Probe::default()
+            };
+            let event = registry.define(&probe, "latency")?;
+            let mut attr = event.attr();
+            attr.set_disabled(1);
+            let anchor = PerfEvent::open(event.name(), &attr, Scope::Task(0))?;
+            sys::set_filter(anchor.as_fd(), program).context(format!("attach to {function}"))?;
+            probes.anchors.push(anchor);
+        }
+        drop(registry);
+        Ok(probes)
+    }
+}
+
+impl Drop for FunctionProbes {
+    fn drop(&mut self) {
+        self.anchors.clear();
+        drop(Registry::lock());
+    }
+}

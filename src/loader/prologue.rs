@@ -1,0 +1,177 @@
+//! Generates the instructions that hand a function's arguments to a program.
+//!
+//! The program starts with its context in r1, an error flag in r2 and the arguments in r3 to r5.
+//! If any read fails, the flag is 1 and all arguments are 0.
+
+use super::section::MAX_ARGUMENTS;
+
+/// One step in fetching an argument. Each works on the value that the one before left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fetch {
+    /// Start with the word at this offset in `struct pt_regs`.
+    Register(i16),
+    /// Read memory at the value plus `offset`. This can fail.
+    Load {
+        offset: i32,
+        bytes: u8,
+    },
+    Add(i32),
+    /// Keep `width` bits, starting at bit `shift`.
+    Extract {
+        shift: u8,
+        width: u8,
+        signed: bool,
+    },
+}
+
+/// A BPF instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Instruction {
+    pub code: u8,
+    pub destination: u8,
+    pub source: u8,
+    pub offset: i16,
+    pub immediate: i32,
+}
+
+// Opcodes, as RFC 9669 gives them. The arithmetic is 64-bit, with an immediate operand.
+const ADD: u8 = 0x07;
+const SHIFT_LEFT: u8 = 0x67;
+const SHIFT_RIGHT: u8 = 0x77;
+const SHIFT_RIGHT_SIGNED: u8 = 0xc7;
+const SET: u8 = 0xb7;
+const COPY: u8 = 0xbf;
+const LOAD_WORD: u8 = 0x79;
+const STORE_WORD: u8 = 0x7a;
+const JUMP: u8 = 0x05;
+const JUMP_IF_ZERO: u8 = 0x15;
+const JUMP_UNLESS_ZERO: u8 = 0x55;
+const CALL: u8 = 0x85;
+
+const PROBE_READ_USER: i32 = 112;
+const PROBE_READ_KERNEL: i32 = 113;
+
+const ERROR_FLAG: u8 = 2;
+const FIRST_ARGUMENT: u8 = 3;
+// Helper calls preserve r6 to r9.
+const SAVED_CONTEXT: u8 = 6;
+const FIRST_SAVED_ARGUMENT: u8 = 7;
+const FRAME: u8 = 10;
+/// The only stack that is used. The program is free to overwrite it.
+const SCRATCH: i16 = -8;
+
+pub(super) fn generate(arguments: &[Vec<Fetch>]) -> Vec<Instruction> {
+    assert!(arguments.len() <= MAX_ARGUMENTS);
+    let mut code = Assembler::default();
+    code.copy(SAVED_CONTEXT, 1);
+    let mut failures = Vec::new();
+    for (steps, value) in arguments.iter().zip(FIRST_SAVED_ARGUMENT..) {
+        for step in steps {
+            failures.extend(code.fetch(*step, value));
+        }
+    }
+    code.hand_over(0, arguments.len());
+    // The verifier refuses unreachable code.
+    if !failures.is_empty() {
+        let success = code.jump(JUMP);
+        for failure in failures {
+            code.land(failure);
+        }
+        code.hand_over(1, 0);
+        code.land(success);
+    }
+    code.copy(1, SAVED_CONTEXT);
+    code.0
+}
+
+#[derive(Default)]
+struct Assembler(Vec<Instruction>);
+
+/// The index of a jump whose target is still to come.
+struct Jump(usize);
+
+impl Assembler {
+    /// Returns the jump that a failure takes.
+    fn fetch(&mut self, step: Fetch, value: u8) -> Option<Jump> {
+        match step {
+            Fetch::Register(offset) => self.push(LOAD_WORD, value, SAVED_CONTEXT, offset, 0),
+            Fetch::Add(offset) => self.apply(ADD, value, offset),
+            Fetch::Extract {
+                shift,
+                width,
+                signed,
+            } => {
+                let right = if signed {
+                    SHIFT_RIGHT_SIGNED
+                } else {
+                    SHIFT_RIGHT
+                };
+                self.apply(SHIFT_LEFT, value, (64 - shift - width).into());
+                self.apply(right, value, (64 - width).into());
+            }
+            Fetch::Load { offset, bytes } => {
+                self.apply(ADD, value, offset);
+                self.push(STORE_WORD, FRAME, 0, SCRATCH, 0);
+                self.read(PROBE_READ_KERNEL, value, bytes);
+                let done = self.jump(JUMP_IF_ZERO);
+                // BTF from GCC does not mark `__user` pointers. The two address ranges are disjoint.
+                self.read(PROBE_READ_USER, value, bytes);
+                let failure = self.jump(JUMP_UNLESS_ZERO);
+                self.land(done);
+                self.push(LOAD_WORD, value, FRAME, SCRATCH, 0);
+                return Some(failure);
+            }
+        }
+        None
+    }
+
+    fn read(&mut self, helper: i32, address: u8, bytes: u8) {
+        self.copy(1, FRAME);
+        self.apply(ADD, 1, SCRATCH.into());
+        self.apply(SET, 2, bytes.into());
+        self.copy(3, address);
+        self.apply(CALL, 0, helper);
+    }
+
+    /// Sets the flag and the first `fetched` arguments, and zeroes the others.
+    fn hand_over(&mut self, error: i32, fetched: usize) {
+        self.apply(SET, ERROR_FLAG, error);
+        for index in (0..).take(MAX_ARGUMENTS) {
+            if usize::from(index) < fetched {
+                self.copy(FIRST_ARGUMENT + index, FIRST_SAVED_ARGUMENT + index);
+            } else {
+                self.apply(SET, FIRST_ARGUMENT + index, 0);
+            }
+        }
+    }
+
+    /// A conditional jump tests r0.
+    fn jump(&mut self, code: u8) -> Jump {
+        self.apply(code, 0, 0);
+        Jump(self.0.len() - 1)
+    }
+
+    /// Makes the next instruction the jump's target.
+    fn land(&mut self, Jump(from): Jump) {
+        let distance = self.0.len() - from - 1;
+        self.0[from].offset = distance.try_into().expect("the parser bounds the steps");
+    }
+
+    fn copy(&mut self, destination: u8, source: u8) {
+        self.push(COPY, destination, source, 0, 0);
+    }
+
+    fn apply(&mut self, code: u8, destination: u8, immediate: i32) {
+        self.push(code, destination, 0, 0, immediate);
+    }
+
+    fn push(&mut self, code: u8, destination: u8, source: u8, offset: i16, immediate: i32) {
+        self.0.push(Instruction {
+            code,
+            destination,
+            source,
+            offset,
+            immediate,
+        });
+    }
+}

@@ -1,0 +1,251 @@
+//! Prologues for both architectures, run by a small interpreter on made-up registers and memory.
+
+use std::fs;
+
+use libbpf_rs::Btf;
+use libbpf_rs::btf::BtfType;
+use object::{Object, ObjectSection};
+use rstest::rstest;
+
+use super::built;
+use crate::loader::abi::Abi;
+use crate::loader::kernel::join_btf;
+use crate::loader::prologue::{Instruction, generate};
+use crate::loader::resolve::Function;
+use crate::loader::section::{self, Hook};
+
+/// The types of `types.c`, and on top of them, as in a module, one function `f` with these
+/// parameters. A parameter is named by its position, and `*` makes a pointer to `struct outer`.
+fn btf_with_function(result: &str, parameters: &[&str]) -> Btf<'static> {
+    let path = built("types.debug.o");
+    let (file, types) = (fs::read(&path).unwrap(), Btf::from_path(&path).unwrap());
+    let elf = object::File::parse(&*file).unwrap();
+    let base = elf.section_by_name(".BTF").unwrap().data().unwrap();
+    let first_string = u32::from_ne_bytes(base[20..24].try_into().unwrap());
+    let pointer = u32::try_from(types.len()).unwrap();
+    let id = |name: &str| match name {
+        "*" => pointer,
+        _ => types
+            .type_by_name::<BtfType<'_>>(name)
+            .expect(name)
+            .type_id()
+            .into(),
+    };
+    let count = u32::try_from(parameters.len()).unwrap();
+    // A pointer (kind 2), a prototype (13) with its parameters, and a function (12).
+    let mut words = vec![0, 2 << 24, id("outer"), 0, 13 << 24 | count, id(result)];
+    let mut strings = String::from("f\0");
+    for (index, kind) in parameters.iter().enumerate() {
+        words.extend([
+            first_string + u32::try_from(strings.len()).unwrap(),
+            id(kind),
+        ]);
+        strings += &["p", &index.to_string(), "\0"].concat();
+    }
+    words.extend([first_string, 12 << 24, pointer + 1]);
+    let [size, text] = [words.len() * 4, strings.len()].map(|n| u32::try_from(n).unwrap());
+    let header = [0x1_eb9f, 24, 0, size, size, text];
+    let split = header
+        .iter()
+        .chain(&words)
+        .flat_map(|word| word.to_ne_bytes());
+    let split: Vec<u8> = split.chain(strings.bytes()).collect();
+    let whole = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&whole, join_btf(base, &split).unwrap()).unwrap();
+    Btf::from_path(whole).unwrap()
+}
+
+fn compile(
+    abi: Abi,
+    result: &str,
+    parameters: &[&str],
+    arguments: &str,
+) -> Result<Vec<Instruction>, String> {
+    let btf = btf_with_function(result, parameters);
+    let Hook::Probe(probe) = section::parse(&format!("e=f{arguments}"))? else {
+        panic!("{arguments} is no probe");
+    };
+    let function = Function::find(&btf, "f", abi).unwrap();
+    let steps = probe
+        .arguments
+        .iter()
+        .map(|argument| function.resolve(argument));
+    Ok(generate(&steps.collect::<Result<Vec<_>, _>>()?))
+}
+
+// One small address space. Nothing below `CONTEXT` can be read, and nothing past the `struct outer`.
+const CONTEXT: usize = 0x100;
+const FRAME: usize = 0x300;
+const STACK: usize = 0x400;
+const INNER: usize = 0x500;
+const OUTER: usize = 0x600;
+
+struct Memory(Vec<u8>);
+
+impl Memory {
+    fn new() -> Self {
+        let mut memory = Self(vec![0xee; OUTER + 48]);
+        let bits: u64 = 5 | 0x7d << 3 | 0xabcde << 10;
+        let outer = [
+            bits << 32 | 0xfffc_ff80,
+            0xffff_fffe_ffff_fffd,
+            11,
+            0,
+            INNER as u64,
+            0x9999_0003_fffe_0001,
+        ];
+        memory.set(OUTER, &outer);
+        memory.set(INNER, &[22, OUTER as u64 + 16]);
+        memory
+    }
+
+    fn set(&mut self, at: usize, words: &[u64]) {
+        let bytes: Vec<_> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+        self.0[at..at + bytes.len()].copy_from_slice(&bytes);
+    }
+
+    /// Lays out a call as the architecture's `struct pt_regs` and calling convention have it.
+    fn call(mut self, x86: bool, words: &[u64]) -> Self {
+        const X86: &str =
+            "r15 r14 r13 r12 bp bx r11 r10 r9 r8 ax cx dx si di orig_ax ip cs flags sp";
+        let slot = |name| X86.split(' ').position(|found| found == name).unwrap();
+        let (registers, stack_pointer, stack) = if x86 {
+            (
+                ["di", "si", "dx", "cx", "r8", "r9"].map(slot).to_vec(),
+                slot("sp"),
+                STACK + 8,
+            )
+        } else {
+            ((0..8).collect(), 31, STACK)
+        };
+        self.set(CONTEXT + 8 * stack_pointer, &[STACK as u64]);
+        for (register, word) in registers.iter().zip(words) {
+            self.set(CONTEXT + 8 * register, &[*word]);
+        }
+        self.set(stack, words.get(registers.len()..).unwrap_or_default());
+        self
+    }
+
+    /// Returns r2 to r5.
+    fn run(mut self, code: &[Instruction]) -> [i64; 4] {
+        let address = |value: i64| usize::try_from(value).unwrap_or(0);
+        let mut r = [i64::MIN; 11];
+        [r[1], r[10]] = [CONTEXT, FRAME].map(|at| at.try_into().unwrap());
+        let mut next = 0;
+        while let Some(i) = code.get(next) {
+            next += 1;
+            let (to, from) = (usize::from(i.destination), usize::from(i.source));
+            let (offset, value) = (i64::from(i.offset), i64::from(i.immediate));
+            match i.code {
+                0x07 => r[to] += value,
+                0x67 => r[to] <<= value,
+                0x77 => r[to] = (r[to].cast_unsigned() >> value).cast_signed(),
+                0xc7 => r[to] >>= value,
+                0xb7 => r[to] = value,
+                0xbf => r[to] = r[from],
+                0x79 => {
+                    r[to] = i64::from_le_bytes(
+                        *self.0[address(r[from] + offset)..].first_chunk().unwrap(),
+                    );
+                }
+                0x7a => self.set(address(r[to] + offset), &[value.cast_unsigned()]),
+                0x05 => next += address(offset),
+                0x15 | 0x55 if (r[to] == value) == (i.code == 0x15) => next += address(offset),
+                0x15 | 0x55 => {}
+                0x85 => {
+                    let source = address(r[3])..address(r[3] + r[2]);
+                    let readable = source.start >= CONTEXT && source.end <= self.0.len();
+                    r[0] = if readable { 0 } else { -14 };
+                    if readable {
+                        self.0.copy_within(source, address(r[1]));
+                    }
+                    r[1..=5].fill(i64::MIN);
+                }
+                other => panic!("opcode {other:#x}"),
+            }
+        }
+        assert_eq!(address(r[1]), CONTEXT);
+        [r[2], r[3], r[4], r[5]]
+    }
+}
+
+#[track_caller]
+fn check(parameters: &[&str], words: &[u64], arguments: &str, expected: [i64; 4]) {
+    for (abi, x86) in [(Abi::X86_64, true), (Abi::AARCH64, false)] {
+        let code = compile(abi, "int", parameters, &format!(" {arguments}")).unwrap();
+        assert_eq!(
+            Memory::new().call(x86, words).run(&code),
+            expected,
+            "{abi:?}"
+        );
+    }
+}
+
+#[rstest]
+#[case("p0->tiny p0->byte p0->half", [0, -128, 255, -4])]
+#[case("p0->low p0->negative p0->wide", [0, 5, -3, 0xabcde])]
+#[case("p0->left p0->right p0->whole", [0, -3, 0xffff_fffe, -0x1_0000_0003])]
+#[case("p0->nested.first p0->pointer->first p0->pointer->next->first", [0, 11, 22, 11])]
+#[case("p0->list[1] p0->list x=p0[0].pointer[0].first", [0, -2, 0x628, 22])]
+#[case::at_the_end_of_memory("p0->last", [0, 0x9999, 0, 0])]
+#[case::null_pointer("p0->byte p0->nested.next->first p0", [1, 0, 0, 0])]
+fn members(#[case] arguments: &str, #[case] expected: [i64; 4]) {
+    check(&["*"], &[OUTER as u64], arguments, expected);
+}
+
+#[test]
+fn registers_and_then_the_stack() {
+    let words: Vec<u64> = (100..111).collect();
+    for (index, value) in (100..111).enumerate() {
+        check(
+            &["long"; 11],
+            &words,
+            &format!("p{index}"),
+            [0, value, 0, 0],
+        );
+    }
+}
+
+#[test]
+fn narrow_parameters_ignore_the_rest_of_their_register() {
+    let types = ["int", "unsigned char", "short"];
+    check(
+        &types,
+        &[0x1234_5678_ffff_fffe; 3],
+        "p0 p1 p2",
+        [0, -2, 0xfe, -2],
+    );
+}
+
+#[test]
+fn a_small_struct_takes_two_registers() {
+    check(
+        &["two_words", "long"],
+        &[0xfffb_0001, 2, 3],
+        "p0.b p0.c p1",
+        [0, -5, 2, 3],
+    );
+}
+
+#[test]
+fn a_large_result_moves_the_arguments_on_x86_only() {
+    for (abi, x86, expected) in [(Abi::X86_64, true, 2), (Abi::AARCH64, false, 1)] {
+        let code = compile(abi, "large", &["long"], " p0").unwrap();
+        assert_eq!(Memory::new().call(x86, &[1, 2]).run(&code)[1], expected);
+    }
+}
+
+#[rstest]
+#[case(" p0->rigth", "struct outer has no member rigth; did you mean right?")]
+#[case(" p0.half", "a pointer has no members; use ->")]
+#[case(" p0->nested->first", "struct inner is not a pointer; use .")]
+#[case(" p0->nested", "name one of its members")]
+#[case(" p0->list[3]", "past an array of 3")]
+#[case(" p0[4000000000].half", "over 2 GiB")]
+#[case(" p2", "takes struct large by value")]
+#[case(" jiffies", "f(p0, p1, p2) has no parameter jiffies")]
+#[case("%return $retval", "not in one register")]
+fn refusals(#[case] arguments: &str, #[case] cause: &str) {
+    let message = compile(Abi::X86_64, "large", &["*", "large", "int"], arguments).unwrap_err();
+    assert!(message.contains(cause), "{message}");
+}

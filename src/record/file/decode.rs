@@ -1,0 +1,260 @@
+//! From a record's bytes to a [`Record`].
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use perf_event_open_sys::bindings as abi;
+
+use super::bytes::{Cursor, Endian, text, until_nul};
+use super::record::{
+    Body, BpfEvent, Comm, Frame, Ksymbol, Mapping, Origin, Record, Sample, Task, kind, misc,
+};
+
+/// What an event's attr says about the shape of its records.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layout {
+    endian: Endian,
+    sample_type: u64,
+    read_format: u64,
+    /// What a sample stands for if it does not say.
+    period: u64,
+    has_trailer: bool,
+}
+
+impl Layout {
+    pub(crate) fn of_attr(mut attr: Cursor<'_>) -> Option<Self> {
+        const FREQ: u64 = 1 << 10;
+        const SAMPLE_ID_ALL: u64 = 1 << 18;
+        attr.take(16)?;
+        let (period, sample_type, read_format) = (attr.u64()?, attr.u64()?, attr.u64()?);
+        // Big-endian compilers fill a bit field from the top.
+        let flags = match attr.endian {
+            Endian::Little => attr.u64()?,
+            Endian::Big => attr.u64()?.reverse_bits(),
+        };
+        Some(Self {
+            endian: attr.endian,
+            sample_type,
+            read_format,
+            period: if flags & FREQ == 0 { period.max(1) } else { 1 },
+            has_trailer: flags & SAMPLE_ID_ALL != 0,
+        })
+    }
+
+    fn has(&self, field: u32) -> bool {
+        self.sample_type & u64::from(field) != 0
+    }
+
+    /// The size of those of the 8-byte `fields` that are present.
+    fn size_of(&self, fields: u32) -> u64 {
+        u64::from((self.sample_type & u64::from(fields)).count_ones()) * 8
+    }
+
+    fn optional(&self, field: u32, bytes: &mut Cursor<'_>, absent: u64) -> Option<u64> {
+        if self.has(field) {
+            bytes.u64()
+        } else {
+            Some(absent)
+        }
+    }
+
+    /// The id of the event that wrote a kernel record. All events of a file agree on its place.
+    pub(super) fn id(&self, kind: u32, record: &[u8]) -> Option<u64> {
+        const BEFORE: u32 = abi::PERF_SAMPLE_IP
+            | abi::PERF_SAMPLE_TID
+            | abi::PERF_SAMPLE_TIME
+            | abi::PERF_SAMPLE_ADDR;
+        const AFTER: u32 = abi::PERF_SAMPLE_STREAM_ID | abi::PERF_SAMPLE_CPU;
+        let (before, after) = if self.has(abi::PERF_SAMPLE_IDENTIFIER) {
+            (0, 0)
+        } else if self.has(abi::PERF_SAMPLE_ID) {
+            (self.size_of(BEFORE), self.size_of(AFTER))
+        } else {
+            return None;
+        };
+        let mut bytes = Cursor::new(record, self.endian);
+        bytes.take(match kind {
+            kind::SAMPLE => 8 + before,
+            _ if self.has_trailer => (record.len() as u64).checked_sub(after + 8)?,
+            _ => return None,
+        })?;
+        bytes.u64()
+    }
+
+    /// Reads the fields that samples and trailers share. Only samples have `address`.
+    fn origin(&self, bytes: &mut Cursor<'_>, address: u32) -> Option<Origin> {
+        let mut origin = Origin::default();
+        if self.has(abi::PERF_SAMPLE_TID) {
+            (origin.pid, origin.tid) = (bytes.u32()?, bytes.u32()?);
+        }
+        origin.time = self.optional(abi::PERF_SAMPLE_TIME, bytes, 0)?;
+        bytes.take(self.size_of(address | abi::PERF_SAMPLE_ID | abi::PERF_SAMPLE_STREAM_ID))?;
+        if self.has(abi::PERF_SAMPLE_CPU) {
+            origin.cpu = Some(bytes.u32()?);
+            bytes.u32()?;
+        }
+        Some(origin)
+    }
+
+    fn trailer_size(&self) -> u64 {
+        const FIELDS: u32 = abi::PERF_SAMPLE_TID
+            | abi::PERF_SAMPLE_TIME
+            | abi::PERF_SAMPLE_ID
+            | abi::PERF_SAMPLE_STREAM_ID
+            | abi::PERF_SAMPLE_CPU
+            | abi::PERF_SAMPLE_IDENTIFIER;
+        if self.has_trailer {
+            self.size_of(FIELDS)
+        } else {
+            0
+        }
+    }
+
+    /// A record's time, without decoding the rest.
+    pub(super) fn time(&self, kind: u32, record: &[u8]) -> Option<u64> {
+        let before = match kind {
+            _ if !self.has(abi::PERF_SAMPLE_TIME) => return None,
+            kind::SAMPLE => 8 + self.size_of(abi::PERF_SAMPLE_IDENTIFIER | abi::PERF_SAMPLE_IP),
+            ..kind::ATTR if self.has_trailer => {
+                (record.len() as u64).checked_sub(self.trailer_size())?
+            }
+            _ => return None,
+        };
+        let mut bytes = Cursor::new(record, self.endian);
+        bytes.take(before + self.size_of(abi::PERF_SAMPLE_TID))?;
+        bytes.u64()
+    }
+
+    /// Decodes a record of the event at position `event`. `None` if it is too short for its type.
+    pub(crate) fn decode<'a>(&self, event: usize, record: &'a [u8]) -> Option<Record<'a>> {
+        let mut bytes = Cursor::new(record, self.endian);
+        let (kind, misc, _) = (bytes.u32()?, bytes.u16()?, bytes.u16()?);
+        let (origin, body) = match kind {
+            kind::SAMPLE => self.sample(event, misc, bytes)?,
+            kind::ATTR.. => (Origin::default(), Body::Other),
+            _ => {
+                // perf leaves the trailer off some records that it makes up.
+                let length = (bytes.rest.len() as u64).saturating_sub(self.trailer_size());
+                let body = body(kind, misc, bytes)?;
+                bytes.take(length)?;
+                (self.origin(&mut bytes, 0).unwrap_or_default(), body)
+            }
+        };
+        Some(Record {
+            kind,
+            size: record.len(),
+            origin,
+            body,
+        })
+    }
+
+    fn sample<'a>(
+        &self,
+        event: usize,
+        misc: u16,
+        mut bytes: Cursor<'a>,
+    ) -> Option<(Origin, Body<'a>)> {
+        self.optional(abi::PERF_SAMPLE_IDENTIFIER, &mut bytes, 0)?;
+        let address = self.optional(abi::PERF_SAMPLE_IP, &mut bytes, 0)?;
+        let origin = self.origin(&mut bytes, abi::PERF_SAMPLE_ADDR)?;
+        let period = self.optional(abi::PERF_SAMPLE_PERIOD, &mut bytes, self.period)?;
+        if self.has(abi::PERF_SAMPLE_READ) {
+            self.skip_counts(&mut bytes)?;
+        }
+        let frames = self.optional(abi::PERF_SAMPLE_CALLCHAIN, &mut bytes, 0)?;
+        let chain = bytes.take(frames.checked_mul(8)?)?;
+        let raw = if self.has(abi::PERF_SAMPLE_RAW) {
+            bytes.block32()?
+        } else {
+            &[]
+        };
+        let kernel = misc & misc::MODE == misc::KERNEL;
+        let sample = Sample {
+            event,
+            at: Frame { address, kernel },
+            period,
+            chain: Cursor::new(chain, self.endian),
+            raw: Cursor::new(raw, self.endian),
+        };
+        Some((origin, Body::Sample(sample)))
+    }
+
+    fn skip_counts(&self, bytes: &mut Cursor<'_>) -> Option<()> {
+        let words = |fields: u32| u64::from((self.read_format & u64::from(fields)).count_ones());
+        let counters = match words(abi::PERF_FORMAT_GROUP) {
+            0 => 1,
+            _ => bytes.u64()?,
+        };
+        let times =
+            words(abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING);
+        let each = 1 + words(abi::PERF_FORMAT_ID | abi::PERF_FORMAT_LOST);
+        bytes.take(times * 8)?;
+        bytes.take(counters.checked_mul(each * 8)?).map(drop)
+    }
+}
+
+fn body(kind: u32, misc: u16, mut bytes: Cursor<'_>) -> Option<Body<'static>> {
+    Some(match kind {
+        kind::MMAP | kind::MMAP2 => Body::Mapping(mapping(kind, misc, bytes)?),
+        kind::LOST => {
+            bytes.u64()?;
+            Body::Lost(bytes.u64()?)
+        }
+        kind::COMM => Body::Comm(Comm {
+            pid: bytes.u32()?,
+            tid: bytes.u32()?,
+            name: bytes.c_string()?,
+            exec: misc & misc::EXEC != 0,
+        }),
+        kind::FORK => Body::Fork(task(misc, bytes)?),
+        kind::EXIT => Body::Exit(task(misc, bytes)?),
+        kind::KSYMBOL => Body::Ksymbol(Ksymbol {
+            address: bytes.u64()?,
+            length: bytes.u32()?,
+            bpf: u32::from(bytes.u16()?) == abi::PERF_RECORD_KSYMBOL_TYPE_BPF,
+            unregister: bytes.u16()? & 1 != 0,
+            name: text(bytes.rest),
+        }),
+        kind::BPF_EVENT => {
+            let (action, _flags) = (bytes.u16()?, bytes.u16()?);
+            Body::Bpf(BpfEvent {
+                id: bytes.u32()?,
+                tag: *bytes.rest.first_chunk()?,
+                unload: u32::from(action) == abi::PERF_BPF_EVENT_PROG_UNLOAD,
+            })
+        }
+        _ => Body::Other,
+    })
+}
+
+fn task(misc: u16, mut bytes: Cursor<'_>) -> Option<Task> {
+    Some(Task {
+        pid: bytes.u32()?,
+        parent_pid: bytes.u32()?,
+        tid: bytes.u32()?,
+        parent_tid: bytes.u32()?,
+        preexisting: misc & misc::EXEC != 0,
+    })
+}
+
+fn mapping(kind: u32, misc: u16, mut bytes: Cursor<'_>) -> Option<Mapping> {
+    let (pid, _tid) = (bytes.u32()?, bytes.u32()?);
+    let (start, length, offset) = (bytes.u64()?, bytes.u64()?, bytes.u64()?);
+    let mut build_id = None;
+    if kind == kind::MMAP2 {
+        // Device and inode, or in their place a build id; then protection and flags.
+        let identity = bytes.take(32)?;
+        if misc & misc::MMAP_BUILD_ID != 0 {
+            build_id = Some(identity[4..24].get(..identity[0].into())?.to_vec());
+        }
+    }
+    Some(Mapping {
+        pid,
+        start,
+        length,
+        offset,
+        path: OsStr::from_bytes(until_nul(bytes.rest)).into(),
+        executable: misc & misc::MMAP_DATA == 0,
+        build_id,
+    })
+}

@@ -1,0 +1,36 @@
+//! The perf.data format: plain, compressed and pipe-mode files of either byte order.
+//!
+//! ```no_run
+//! use bpfperf::record::file::{Body, Order, Reader};
+//!
+//! let mut samples = 0;
+//! let contents = Reader::open("perf.data")?.for_each(Order::Time, |record, _| {
+//!     samples += u64::from(matches!(record.body, Body::Sample(_)));
+//!     Ok::<(), bpfperf::Error>(())
+//! })?;
+//! println!("{samples} samples, {} warnings", contents.warnings.len());
+//! # Ok::<(), bpfperf::Error>(())
+//! ```
+
+pub(crate) mod bytes;
+mod decode;
+pub(crate) mod encode;
+mod format;
+mod header;
+mod metadata;
+mod order;
+mod reader;
+mod record;
+mod stream;
+#[cfg(test)]
+mod tests;
+pub(crate) mod tracing;
+pub(crate) mod writer;
+
+pub(crate) use decode::Layout;
+pub use format::{Field, Format, Value};
+pub(crate) use metadata::feature;
+pub use metadata::{EventInfo, Metadata};
+pub use reader::{Contents, Order, Reader};
+pub(crate) use record::kind;
+pub use record::{Body, BpfEvent, Comm, Frame, Ksymbol, Mapping, Origin, Record, Sample, Task};

@@ -1,0 +1,32 @@
+//! Recording to perf.data, and reading it.
+//!
+//! ```no_run
+//! use bpfperf::record::{Options, Profile, Recorder, Target};
+//!
+//! let options = Options::new(vec!["cpu-clock".parse()?], Target::System);
+//! let mut recorder = Recorder::start(&options, "perf.data")?;
+//! recorder.during(|| std::thread::sleep(std::time::Duration::from_secs(1)))?;
+//! recorder.finish()?;
+//!
+//! for stack in &Profile::read("perf.data")?.events[0].stacks {
+//!     println!("{} {} {:?}", stack.samples, stack.command, stack.frames[0].location);
+//! }
+//! # Ok::<(), bpfperf::Error>(())
+//! ```
+
+mod builds;
+pub mod file;
+mod options;
+mod profile;
+mod recorder;
+mod resolver;
+mod sources;
+pub mod symbols;
+mod synth;
+mod sys;
+mod warning;
+
+pub use options::{Options, Rate, Target};
+pub use profile::{EventProfile, Place, Profile, Stack};
+pub use recorder::{Recorder, Summary};
+pub use warning::Warning;

@@ -1,0 +1,184 @@
+//! Follows a recording's tasks and mappings, to say what lay at an address at the time.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::Warning;
+use super::file::{Body, Frame, Mapping, Metadata};
+use super::symbols::kallsyms::Kallsyms;
+use super::symbols::{AddressSpace, KernelSymbols, Location, Objects, build_id, short_name};
+
+#[derive(Default)]
+pub(super) struct Resolver {
+    names: FxHashMap<u32, Arc<str>>,
+    /// A child shares its parent's until either changes.
+    spaces: FxHashMap<u32, Arc<AddressSpace>>,
+    objects: Objects,
+    kernel: Kernel,
+}
+
+impl Resolver {
+    pub(super) fn follow(&mut self, body: &Body<'_>, metadata: &Metadata) {
+        match body {
+            Body::Comm(comm) => {
+                self.names.insert(comm.tid, comm.name.as_str().into());
+                if comm.exec {
+                    self.spaces.remove(&comm.pid);
+                }
+            }
+            Body::Fork(task) => {
+                inherit(&mut self.names, task.parent_tid, task.tid);
+                if task.pid != task.parent_pid && !task.preexisting {
+                    inherit(&mut self.spaces, task.parent_pid, task.pid);
+                }
+            }
+            Body::Mapping(mapping) if mapping.pid == Mapping::KERNEL_PID => {
+                self.kernel.map(mapping);
+            }
+            Body::Mapping(mapping) if mapping.executable => {
+                let mut mapping = mapping.clone();
+                if mapping.build_id.is_none() {
+                    mapping.build_id = metadata.build_ids.get(&mapping.path).cloned();
+                }
+                Arc::make_mut(self.spaces.entry(mapping.pid).or_default()).insert(mapping);
+            }
+            Body::Ksymbol(symbol) if symbol.unregister => {
+                self.kernel.generated.remove(&symbol.address);
+            }
+            Body::Ksymbol(symbol) => {
+                let object = if symbol.bpf { "[bpf]" } else { "[kernel]" };
+                let location = Location {
+                    object: object.into(),
+                    symbol: Some(symbol.name.as_str().into()),
+                };
+                (self.kernel.generated).insert(symbol.address, (symbol.length, location));
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn command(&mut self, tid: u32) -> Arc<str> {
+        let unnamed = || match tid {
+            0 => "swapper".into(),
+            _ => format!(":{}", tid.cast_signed()).into(),
+        };
+        self.names.entry(tid).or_insert_with(unnamed).clone()
+    }
+
+    pub(super) fn locate(&mut self, pid: u32, at: Frame, metadata: &Metadata) -> Option<Location> {
+        if at.kernel {
+            return self.kernel.locate(at.address, metadata);
+        }
+        self.spaces.get(&pid)?.lookup(at.address, &mut self.objects)
+    }
+
+    pub(super) fn warnings(self) -> impl Iterator<Item = Warning> {
+        let changed = self.objects.changed;
+        let kernel = self.kernel.running.and_then(Result::err);
+        (kernel.into_iter()).chain(changed.into_iter().map(Warning::OtherBuild))
+    }
+}
+
+fn inherit<T: Clone>(table: &mut FxHashMap<u32, T>, parent: u32, child: u32) {
+    match table.get(&parent).cloned() {
+        Some(value) => table.insert(child, value),
+        None => table.remove(&child),
+    };
+}
+
+#[derive(Default)]
+struct Kernel {
+    /// BPF programs and other code that KSYMBOL records announce, by address, with its length.
+    generated: BTreeMap<u64, (u32, Location)>,
+    text: Option<Mapping>,
+    modules: AddressSpace,
+    /// The answers for addresses outside generated code, which do not change.
+    known: FxHashMap<u64, Option<Location>>,
+    /// The running kernel's symbols and how far KASLR has moved them, once they are needed.
+    running: Option<Result<(KernelSymbols, u64), Warning>>,
+}
+
+impl Kernel {
+    fn map(&mut self, mapping: &Mapping) {
+        self.known.clear();
+        if (mapping.path.to_string_lossy()).starts_with(Mapping::KERNEL_NAME) {
+            self.text = Some(mapping.clone());
+        } else {
+            self.modules.insert(mapping.clone());
+        }
+    }
+
+    fn locate(&mut self, address: u64, metadata: &Metadata) -> Option<Location> {
+        if let Some((start, (length, location))) = self.generated.range(..=address).next_back()
+            && address - start < u64::from(*length)
+        {
+            return Some(location.clone());
+        }
+        if !self.known.contains_key(&address) {
+            let found = self.search(address, metadata);
+            self.known.insert(address, found);
+        }
+        self.known[&address].clone()
+    }
+
+    fn search(&mut self, address: u64, metadata: &Metadata) -> Option<Location> {
+        let text = self.text.as_ref();
+        let running = (self.running).get_or_insert_with(|| running_kernel(text, metadata));
+        let running = running.as_ref().ok();
+        if let Some(module) = self.modules.mapping_at(address) {
+            let object = module_name(&module.path);
+            // Modules land elsewhere on every boot.
+            let same_boot = running.filter(|(_, shift)| *shift == 0);
+            let found = same_boot.and_then(|(symbols, _)| symbols.lookup(address));
+            let symbol = found.filter(|found| found.object == object);
+            let symbol = symbol.and_then(|found| found.symbol);
+            return Some(Location { object, symbol });
+        }
+        text.filter(|text| address.wrapping_sub(text.start) < text.length)?;
+        let found =
+            running.and_then(|(symbols, shift)| symbols.lookup(address.wrapping_add(*shift)));
+        Some(found.unwrap_or_else(|| Location {
+            object: Mapping::KERNEL_NAME.into(),
+            symbol: None,
+        }))
+    }
+}
+
+/// perf names a module by its file, and kallsyms as `[name]`.
+fn module_name(path: &Path) -> Arc<str> {
+    let name = short_name(path);
+    match name.split_once(".ko") {
+        Some((stem, _)) => format!("[{}]", stem.replace('-', "_")).into(),
+        None => name,
+    }
+}
+
+fn running_kernel(
+    text: Option<&Mapping>,
+    metadata: &Metadata,
+) -> Result<(KernelSymbols, u64), Warning> {
+    let text = text.filter(|text| text.offset != 0);
+    let text = text.ok_or(Warning::NoKernelMapping)?;
+    let listed = metadata.build_ids.get(Path::new(Mapping::KERNEL_NAME));
+    let same = match (text.build_id.as_ref().or(listed), build_id::of_kernel()) {
+        (Some(recorded), Some(actual)) => build_id::matches(recorded, &actual),
+        _ => metadata.os_release.as_deref() == rustix::system::uname().release().to_str().ok(),
+    };
+    if !same && metadata.os_release.is_some() {
+        return Err(Warning::OtherKernel);
+    }
+    let kallsyms = Kallsyms::read();
+    let anchor = &text.path.to_string_lossy()[Mapping::KERNEL_NAME.len()..];
+    let now = kallsyms
+        .address_of(anchor)
+        .ok_or(Warning::HiddenAddresses)?;
+    let shift = now.wrapping_sub(text.offset);
+    // A truncated file no longer names its kernel; only the same address vouches for it.
+    if !same && shift != 0 {
+        return Err(Warning::OtherKernel);
+    }
+    Ok((KernelSymbols::of(&kallsyms), shift))
+}

@@ -1,0 +1,113 @@
+//! The text of `/proc/kallsyms`. It has some 150 000 lines, of which few are ever needed, so only
+//! those are parsed.
+
+use std::fs;
+
+/// The digits of an address.
+const WIDTH: usize = 2 * size_of::<usize>();
+
+#[derive(Clone, Debug, Default)]
+pub(in crate::record) struct Kallsyms(String);
+
+pub(in crate::record) struct Symbol<'a> {
+    pub(in crate::record) address: u64,
+    pub(in crate::record) name: &'a str,
+    pub(in crate::record) module: Option<&'a str>,
+    pub(in crate::record) is_code: bool,
+}
+
+impl Kallsyms {
+    /// Empty if the kernel has no such file.
+    pub(in crate::record) fn read() -> Self {
+        Self(fs::read_to_string("/proc/kallsyms").unwrap_or_default())
+    }
+
+    /// The address of a symbol of the kernel proper, unless it is hidden.
+    pub(in crate::record) fn address_of(&self, name: &str) -> Option<u64> {
+        address_in(&self.0, name)
+    }
+
+    /// The kernel's own lines, which are sorted, and the rest: modules and generated code.
+    fn parts(&self) -> (&str, &str) {
+        let first_tab = self.0.find('\t').unwrap_or(self.0.len());
+        let own_end = self.0[..first_tab].rfind('\n').map_or(0, |end| end + 1);
+        self.0.split_at(own_end)
+    }
+
+    /// The kernel's own symbols, and those of modules and generated code in no order.
+    pub(in crate::record) fn split(&self) -> (Sorted, impl Iterator<Item = Symbol<'_>>) {
+        let (own, rest) = self.parts();
+        (Sorted(own.to_owned()), rest.lines().filter_map(parse))
+    }
+}
+
+/// Lines in the order of their addresses.
+#[derive(Clone, Debug, Default)]
+pub(in crate::record) struct Sorted(String);
+
+impl Sorted {
+    pub(super) fn address_of(&self, name: &str) -> Option<u64> {
+        address_in(&self.0, name)
+    }
+
+    /// The last symbol at or below `address`, by binary search in the text.
+    pub(super) fn at_or_below(&self, address: u64) -> Option<Symbol<'_>> {
+        let (mut lines, mut best) = (self.0.as_str(), None);
+        while !lines.is_empty() {
+            let middle = lines.floor_char_boundary(lines.len() / 2);
+            let start = lines[..middle].rfind('\n').map_or(0, |end| end + 1);
+            let (line, after) = lines[start..].split_once('\n')?;
+            match parse(line) {
+                Some(symbol) if symbol.address > address => lines = &lines[..start],
+                symbol => (best, lines) = (symbol, after),
+            }
+        }
+        best
+    }
+}
+
+fn address_in(text: &str, name: &str) -> Option<u64> {
+    let at = text.find(&format!(" {name}\n"))?;
+    let line = text.get(at.checked_sub(WIDTH + 2)?..=at + name.len())?;
+    Some(parse(line)?.address)
+}
+
+/// Parses `ADDRESS TYPE NAME`, and `\t[MODULE]` after it. A hidden address is 0, and gives `None`.
+fn parse(line: &str) -> Option<Symbol<'_>> {
+    let (address, rest) = line.split_at_checked(WIDTH)?;
+    let (kind, rest) = rest.split_at_checked(3)?;
+    let (name, module) = match rest.strip_suffix(']') {
+        Some(rest) => rest.split_once("\t[").map(|(n, m)| (n, Some(m)))?,
+        None => (rest, None),
+    };
+    Some(Symbol {
+        address: u64::from_str_radix(address, 16).ok().filter(|&a| a != 0)?,
+        name,
+        module,
+        is_code: matches!(kind, " t " | " T " | " w " | " W "),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TEXT: &str = "0000000000000000 A per_cpu\nffff000000000100 T _text\n\
+        ffff000000000200 t a_rather_long_function_name\nffff000000000300 D _etext\n\
+        ffff000000009000 t probe\t[virtio]\nffff000000008000 t bpf_prog_0\t[bpf]\n";
+
+    #[test]
+    fn finds_symbols_by_name_and_by_address() {
+        let kallsyms = Kallsyms(TEXT.to_owned());
+        let found = ["_text", "_etext", "text", "per_cpu"].map(|name| kallsyms.address_of(name));
+        let base = 0xffff_0000_0000_0000;
+        assert_eq!(found, [Some(base + 0x100), Some(base + 0x300), None, None]);
+        let (own, others) = kallsyms.split();
+        let others: Vec<_> = others.map(|s| (s.name, s.module.unwrap())).collect();
+        assert_eq!(others, [("probe", "virtio"), ("bpf_prog_0", "bpf")]);
+        let found = [0xff, 0x100, 0x1ff, 0x200, 0x9000]
+            .map(|offset| own.at_or_below(base + offset).map_or("", |s| s.name));
+        let long = "a_rather_long_function_name";
+        assert_eq!(found, ["", "_text", "_text", long, "_etext"]);
+    }
+}

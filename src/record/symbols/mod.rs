@@ -1,0 +1,27 @@
+//! From code addresses to names.
+//!
+//! [`KernelSymbols`] and [`AddressSpace`] work on the live machine and need no recording.
+
+pub(super) mod build_id;
+mod elf;
+pub(super) mod kallsyms;
+mod kernel;
+pub(crate) mod live;
+mod user;
+
+use std::sync::Arc;
+
+pub(super) use elf::open_regular;
+pub use kernel::KernelSymbols;
+pub(super) use user::short_name;
+pub use user::{AddressSpace, Objects};
+
+/// What lies at an address.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Location {
+    /// The file's name without its folder, `[kernel.kallsyms]`, `[MODULE]` or `[bpf]`.
+    pub object: Arc<str>,
+    /// The function, if it is known.
+    pub symbol: Option<Arc<str>>,
+}

@@ -1,0 +1,147 @@
+//! The functions of user processes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::elf::Elf;
+use super::{Location, build_id};
+use crate::record::file::Mapping;
+use crate::record::synth::tasks;
+
+/// The code that one process has mapped.
+#[derive(Clone, Debug, Default)]
+pub struct AddressSpace {
+    /// Pieces that do not overlap, by their start: the end, and the mapping that they are part of.
+    pieces: BTreeMap<u64, (u64, Arc<Mapping>)>,
+}
+
+impl AddressSpace {
+    /// What a running process has mapped now. It is empty if the process has gone.
+    pub fn of_process(pid: u32) -> Self {
+        let mut space = Self::default();
+        for mapping in tasks::mappings(pid) {
+            space.insert(mapping);
+        }
+        space
+    }
+
+    /// Adds a mapping, in place of whatever it overlaps.
+    pub fn insert(&mut self, mapping: Mapping) {
+        let (start, end) = (mapping.start, mapping.start.saturating_add(mapping.length));
+        if start == end {
+            return;
+        }
+        let below_end = self.pieces.range(..end).rev();
+        let overlapping = below_end.take_while(|(_, piece)| piece.0 > start);
+        let overlapping: Vec<_> = overlapping
+            .map(|(at, piece)| (*at, piece.clone()))
+            .collect();
+        for (old_start, (old_end, old)) in overlapping {
+            self.pieces.remove(&old_start);
+            if old_start < start {
+                self.pieces.insert(old_start, (start, old.clone()));
+            }
+            if old_end > end {
+                self.pieces.insert(end, (old_end, old));
+            }
+        }
+        self.pieces.insert(start, (end, Arc::new(mapping)));
+    }
+
+    pub(crate) fn mapping_at(&self, address: u64) -> Option<&Mapping> {
+        let (_, (end, mapping)) = self.pieces.range(..=address).next_back()?;
+        (address < *end).then_some(mapping)
+    }
+
+    /// The file and function at `address`. `None` if nothing is mapped there.
+    pub fn lookup(&self, address: u64, objects: &mut Objects) -> Option<Location> {
+        let mapping = self.mapping_at(address)?;
+        Some(objects.locate(
+            mapping,
+            (address - mapping.start).wrapping_add(mapping.offset),
+        ))
+    }
+}
+
+/// The symbol tables of files, each read once for all processes.
+#[derive(Debug, Default)]
+pub struct Objects {
+    files: FxHashMap<PathBuf, (Arc<str>, Option<Elf>)>,
+    demangled: FxHashMap<Vec<u8>, Arc<str>>,
+    /// The files whose build id is not the one in their mapping.
+    pub(crate) changed: BTreeSet<PathBuf>,
+}
+
+impl Objects {
+    fn locate(&mut self, mapping: &Mapping, offset: u64) -> Location {
+        let path = &mapping.path;
+        if !self.files.contains_key(path) {
+            let file = (short_name(path), Elf::read(path));
+            self.files.insert(path.clone(), file);
+        }
+        let (object, elf) = &self.files[path];
+        let mut elf = elf.as_ref();
+        if let (Some(recorded), Some(actual)) = (&mapping.build_id, elf)
+            && !build_id::matches(recorded, &actual.build_id)
+        {
+            self.changed.insert(path.clone());
+            elf = None;
+        }
+        let symbol = elf.and_then(|elf| elf.function_at(offset)).map(|name| {
+            if !self.demangled.contains_key(name) {
+                let mangled = String::from_utf8_lossy(name);
+                let plain = format!("{:#}", rustc_demangle::demangle(&mangled));
+                self.demangled.insert(name.to_vec(), plain.into());
+            }
+            self.demangled[name].clone()
+        });
+        let object = object.clone();
+        Location { object, symbol }
+    }
+}
+
+pub(in crate::record) fn short_name(path: &Path) -> Arc<str> {
+    let name = path.file_name().unwrap_or(path.as_os_str());
+    name.to_string_lossy().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[inline(never)]
+    fn landmark() -> u32 {
+        std::process::id()
+    }
+
+    #[test]
+    fn names_a_function_of_this_process() {
+        let space = AddressSpace::of_process(landmark());
+        let address = (landmark as *const ()).addr() as u64 + 1;
+        let found = space.lookup(address, &mut Objects::default()).unwrap();
+        let symbol = found.symbol.unwrap();
+        assert_eq!(&*symbol, concat!(module_path!(), "::landmark"));
+    }
+
+    #[test]
+    fn a_new_mapping_splits_an_old_one() {
+        let mut space = AddressSpace::default();
+        for (start, length, path) in [(10, 30, "old"), (20, 10, "new")] {
+            space.insert(Mapping {
+                start,
+                length,
+                path: path.into(),
+                ..Mapping::default()
+            });
+        }
+        let found = [9, 10, 19, 20, 29, 30, 39, 40].map(|address| {
+            space
+                .mapping_at(address)
+                .map_or("", |m| m.path.to_str().unwrap())
+        });
+        assert_eq!(found, ["", "old", "old", "new", "new", "old", "old", ""]);
+    }
+}

@@ -1,0 +1,112 @@
+//! The tasks of a recording. A thread id can be reused, so tasks have numbers of their own.
+
+use std::ops::Index;
+
+use rustc_hash::FxHashMap;
+
+use crate::record::file;
+
+/// One task of one recording.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct TaskId(usize);
+
+impl TaskId {
+    /// The idle task, of whichever CPU.
+    pub const IDLE: Self = Self(0);
+}
+
+/// A thread.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Task {
+    /// Its id.
+    pub tid: u32,
+    /// Its process, if the recording tells.
+    pub pid: Option<u32>,
+    /// Its latest name.
+    pub name: String,
+}
+
+/// All tasks met so far.
+#[derive(Clone, Debug)]
+pub struct Tasks {
+    all: Vec<Task>,
+    by_tid: FxHashMap<u32, TaskId>,
+}
+
+impl Index<TaskId> for Tasks {
+    type Output = Task;
+
+    fn index(&self, id: TaskId) -> &Task {
+        &self.all[id.0]
+    }
+}
+
+impl Tasks {
+    pub(super) fn new() -> Self {
+        let mut tasks = Self {
+            all: Vec::new(),
+            by_tid: FxHashMap::default(),
+        };
+        tasks.create(0, Some(0), "swapper".to_owned());
+        tasks
+    }
+
+    /// Every task, the idle one first.
+    pub fn iter(&self) -> impl Iterator<Item = (TaskId, &Task)> {
+        (0..).map(TaskId).zip(&self.all)
+    }
+
+    fn create(&mut self, tid: u32, pid: Option<u32>, name: String) -> TaskId {
+        let id = TaskId(self.all.len());
+        self.all.push(Task { tid, pid, name });
+        self.by_tid.insert(tid, id);
+        id
+    }
+
+    /// The task that has `tid` now. If no record has named it, `name` does.
+    pub(super) fn find(&mut self, tid: u32, name: impl FnOnce() -> Option<String>) -> TaskId {
+        let known = self.by_tid.get(&tid).copied();
+        let id = known.unwrap_or_else(|| self.create(tid, None, String::new()));
+        let task = &mut self.all[id.0];
+        if task.name.is_empty() {
+            task.name = name().unwrap_or_default();
+        }
+        id
+    }
+
+    pub(super) fn rename(&mut self, comm: &file::Comm) {
+        if comm.tid != 0 {
+            let id = self.find(comm.tid, || None);
+            self.all[id.0].pid = Some(comm.pid);
+            self.all[id.0].name.clone_from(&comm.name);
+        }
+    }
+
+    pub(super) fn fork(&mut self, child: &file::Task) {
+        if child.tid != 0 {
+            let parent = self.by_tid.get(&child.parent_tid);
+            let parent = parent.filter(|&&parent| parent != TaskId::IDLE);
+            let name = parent.map(|&parent| self[parent].name.clone());
+            self.create(child.tid, Some(child.pid), name.unwrap_or_default());
+        }
+    }
+}
+
+/// A value for each task, which starts as the default.
+#[derive(Debug, Default)]
+pub(super) struct PerTask<T>(Vec<T>);
+
+impl<T: Default> PerTask<T> {
+    pub(super) fn get(&mut self, id: TaskId) -> &mut T {
+        if id.0 >= self.0.len() {
+            self.0.resize_with(id.0 + 1, T::default);
+        }
+        &mut self.0[id.0]
+    }
+
+    /// The values of all tasks but the idle one.
+    pub(super) fn into_entries(self) -> impl Iterator<Item = (TaskId, T)> {
+        (0..).map(TaskId).zip(self.0).skip(1)
+    }
+}

@@ -1,0 +1,31 @@
+//! The system-call edge: thin, safe wrappers for what rustix and libbpf-rs lack.
+#![expect(unsafe_code, reason = "this is the system-call edge")]
+
+pub(crate) mod bpf;
+pub(crate) mod pattern;
+pub(crate) mod perf;
+pub(crate) mod process;
+
+use std::os::unix::fs::MetadataExt;
+
+/// The kernel's own "not supported", which has no name in libc.
+pub(crate) const ENOTSUPP: i32 = 524;
+
+/// A kind of namespace. The value is the inode number that Linux reserves for the first one.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub(crate) enum Namespace {
+    Pid = 0xEFFF_FFFC,
+    User = 0xEFFF_FFFD,
+}
+
+impl Namespace {
+    /// Whether this process is known to be in a nested one, as in a container.
+    pub(crate) fn is_nested(self) -> bool {
+        let path = match self {
+            Self::Pid => "/proc/self/ns/pid",
+            Self::User => "/proc/self/ns/user",
+        };
+        std::fs::metadata(path).is_ok_and(|namespace| namespace.ino() != self as u64)
+    }
+}

@@ -1,0 +1,109 @@
+//! A histogram of the time that a kernel function takes.
+
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use super::session::{Parts, Session};
+use super::{Losses, Options, Times};
+use crate::counter::object::{built_in, index};
+use crate::cpu::PerCpu;
+use crate::error::Result;
+use crate::loader::function::FunctionProbes;
+
+// Places in `struct histogram`.
+const MIN: usize = 3;
+const BUCKETS: usize = 4;
+
+/// The width of the first bucket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Unit {
+    /// 1 µs.
+    Microseconds,
+    /// 1 ns.
+    Nanoseconds,
+}
+
+/// The calls whose times lie in one range.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Bucket {
+    /// The range, in the [`Unit`].
+    pub range: Range<u64>,
+    /// The number of calls.
+    pub count: u64,
+}
+
+/// The calls that began and returned while the tool ran.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// 0..1, 1..2, 2..4 and so on, up to the last that has a call.
+    pub buckets: Vec<Bucket>,
+    /// All calls.
+    pub times: Times,
+    /// The shortest, or zero if there was none.
+    pub min: Duration,
+    /// The calls by the CPU on which they returned.
+    pub by_cpu: PerCpu<Times>,
+    /// Of recursive calls only the innermost are timed; the others count as dropped.
+    pub losses: Losses,
+}
+
+/// Times a function until it is finished or dropped.
+pub struct Latency {
+    probes: FunctionProbes,
+    session: Session,
+}
+
+impl Latency {
+    /// Starts timing `function`, which is `NAME` or `MODULE:NAME`. It needs kprobes.
+    pub fn start(function: &str, unit: Unit, options: &Options) -> Result<Self> {
+        FunctionProbes::check(function)?;
+        let parts = Parts {
+            elf: built_in!("tool_latency"),
+            purpose: "time a function",
+            programs: &["bpfperf_call", "bpfperf_return"],
+            tables: &["pending"],
+        };
+        let mut session = Session::load(&parts, options, |_| Ok(()))?;
+        session.configure(&[match unit {
+            Unit::Microseconds => 1000,
+            Unit::Nanoseconds => 1,
+        }])?;
+        let probes = FunctionProbes::attach(
+            function,
+            session.program("bpfperf_call")?.as_fd(),
+            session.program("bpfperf_return")?.as_fd(),
+        )?;
+        session.begin()?;
+        Ok(Self { probes, session })
+    }
+
+    /// Stops, and reports.
+    pub fn finish(mut self) -> Result<Report> {
+        let losses = self.session.stop()?;
+        drop(self.probes);
+        let histograms = PerCpu::lookup(self.session.map("totals")?, &index(0))?;
+        let by_cpu = histograms.map(|words| Times::from_words(words));
+        let mut times = Times::default();
+        by_cpu.values().for_each(|&part| times.add(part));
+
+        let used = histograms.values().filter(|words| words[0] > 0);
+        let min = used.map(|words| words[MIN]).min().unwrap_or(0);
+        let bucket = |digits: usize| Bucket {
+            range: (1 << digits) / 2..1 << digits,
+            count: histograms.values().map(|w| w[BUCKETS + digits]).sum(),
+        };
+        let mut buckets: Vec<_> = (0..64).map(bucket).collect();
+        while buckets.pop_if(|last| last.count == 0).is_some() {}
+        Ok(Report {
+            buckets,
+            times,
+            min: Duration::from_nanos(min),
+            by_cpu,
+            losses,
+        })
+    }
+}

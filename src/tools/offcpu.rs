@@ -1,0 +1,215 @@
+//! The time that user threads spend blocked, by thread and stack.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::session::{self, Parts, Session, words};
+use super::stream::Stream;
+use super::{Losses, Options, Thread, Times, is_tracing};
+use crate::counter::Scope;
+use crate::counter::object::{built_in, require_kernel_btf};
+use crate::error::Result;
+use crate::record::symbols::live::LiveSpaces;
+use crate::record::symbols::{KernelSymbols, Location};
+
+/// Of each of the two stacks.
+const FRAMES: usize = 64;
+
+/// How a thread was blocked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum State {
+    /// `S`: a signal would wake it.
+    Interruptible,
+    /// `D`.
+    Uninterruptible,
+    /// `W`: another CPU was waking it already, and this kernel does not tell from which state.
+    Waking,
+}
+
+impl State {
+    /// The letter for it.
+    pub fn letter(self) -> char {
+        match self {
+            Self::Interruptible => 'S',
+            Self::Uninterruptible => 'D',
+            Self::Waking => 'W',
+        }
+    }
+}
+
+/// One function on a stack.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub struct Frame {
+    /// Whether it is the kernel's.
+    pub kernel: bool,
+    /// Its file and name, if they are known.
+    pub location: Option<Location>,
+}
+
+/// The times that one thread blocked in one place.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Stack {
+    /// The thread.
+    pub thread: Thread,
+    /// Its state.
+    pub state: State,
+    /// Innermost first: the kernel's, then the user's.
+    pub frames: Vec<Frame>,
+    /// Each from leaving the CPU until running again, so with the wait after the wakeup.
+    pub times: Times,
+}
+
+/// The sleeps that began while the tool ran.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// The longest total first.
+    pub stacks: Vec<Stack>,
+    /// Unfinished sleeps are in the stacks too, with their time so far.
+    pub losses: Losses,
+}
+
+/// `struct place` of the BPF program, with the user's frames named while their process lived.
+struct Place {
+    thread: Thread,
+    state: State,
+    kernel: Vec<u64>,
+    user: Vec<Option<Location>>,
+}
+
+/// Measures until it is finished or dropped.
+pub struct OffCpu {
+    session: Session,
+    stream: Stream,
+    spaces: LiveSpaces,
+    /// One for each entry of the kernel's table, by its key.
+    places: FxHashMap<u64, Place>,
+}
+
+impl OffCpu {
+    /// Starts. It needs the kernel's BTF. A scope of CPUs selects by where a thread blocks.
+    pub fn start(options: &Options) -> Result<Self> {
+        require_kernel_btf()?;
+        session::require_host_ids()?;
+        let parts = Parts {
+            elf: built_in!("tool_offcpu"),
+            purpose: "time blocked tasks",
+            programs: &["bpfperf_switch", "bpfperf_switch3"],
+            tables: &["pending", "totals"],
+        };
+        let mut session = Session::load(&parts, options, |draft| Stream::prepare(draft, options))?;
+        let mut attach = |name| session.attach(name, "sched:sched_switch", "CONFIG_TRACEPOINTS");
+        match attach("bpfperf_switch") {
+            // It reads an argument that the tracepoint lacks.
+            Err(error) if error.errno() == Some(libc::EINVAL) => attach("bpfperf_switch3")?,
+            attached => attached?,
+        }
+        let stream = Stream::open(&session)?;
+        let spaces = LiveSpaces::watch(match &options.scope {
+            Scope::Processes(ids) | Scope::Threads(ids) => Some(ids),
+            Scope::System | Scope::Cpus(_) => None,
+        })?;
+        session.begin()?;
+        Ok(Self {
+            session,
+            stream,
+            spaces,
+            places: FxHashMap::default(),
+        })
+    }
+
+    /// Empties the buffers, of new stacks and of mappings. Call it many times a second.
+    pub fn poll(&mut self) {
+        // Every stack from before this time is in the stream, and every mapping that it needs is
+        // collected after it.
+        let horizon = session::now();
+        let mut records: Vec<_> = self.stream.drain().map(|record| words(&record)).collect();
+        records.sort_by_key(|record| record[1]);
+        self.spaces.collect();
+        for record in records {
+            let (&[hash, time, ids, state, _exec, ref name @ ..], stacks) = record.split_at(7)
+            else {
+                unreachable!("there are seven words");
+            };
+            let (kernel, user) = stacks.split_at(FRAMES);
+            let thread = Thread::from_words(ids, name);
+            self.spaces.advance(Duration::from_nanos(time));
+            let place = Place {
+                state: match state {
+                    0 => State::Waking,
+                    1 => State::Interruptible,
+                    _ => State::Uninterruptible,
+                },
+                kernel: call_sites(kernel).collect(),
+                user: self.spaces.locate(thread.pid, call_sites(user)),
+                thread,
+            };
+            self.places.insert(hash, place);
+        }
+        self.spaces.advance(horizon);
+    }
+
+    /// Stops, and reports.
+    pub fn finish(mut self) -> Result<Report> {
+        let end = session::now();
+        let losses = self.session.stop()?;
+        self.poll();
+        let mut totals = FxHashMap::<u64, Times>::default();
+        for (key, times) in self.session.entries("totals")? {
+            totals.insert(key[0], Times::from_words(&times));
+        }
+        for (_, sleep) in self.session.entries("pending")? {
+            let total = end.saturating_sub(Duration::from_nanos(sleep[1]));
+            let (count, max) = (1, total);
+            (totals.entry(sleep[0]).or_default()).add(Times { count, total, max });
+        }
+
+        // Stacks that differ only in the places within their functions become one.
+        let symbols = KernelSymbols::load();
+        let mut known = FxHashMap::default();
+        let mut merged = BTreeMap::<_, Times>::new();
+        for (hash, place) in self.places {
+            let Some(&times) = totals.get(&hash).filter(|times| times.count > 0) else {
+                continue;
+            };
+            let locate = |&at: &u64| {
+                known
+                    .entry(at)
+                    .or_insert_with(|| symbols.lookup(at))
+                    .clone()
+            };
+            let ours = |at: &Option<Location>| {
+                let name = at.as_ref().and_then(|at| at.symbol.as_deref());
+                name.is_some_and(is_tracing)
+            };
+            let mut kernel: Vec<_> = place.kernel.iter().map(locate).collect();
+            kernel.drain(..kernel.iter().rposition(ours).map_or(0, |last| last + 1));
+            let frame = |kernel| move |location| Frame { kernel, location };
+            let kernel = kernel.into_iter().map(frame(true));
+            let frames: Vec<_> = (kernel.chain(place.user.into_iter().map(frame(false)))).collect();
+            let key = (place.thread, place.state, frames);
+            merged.entry(key).or_default().add(times);
+        }
+        let stack = |((thread, state, frames), times)| Stack {
+            thread,
+            state,
+            frames,
+            times,
+        };
+        let mut stacks: Vec<_> = merged.into_iter().map(stack).collect();
+        stacks.sort_by_key(|stack| Reverse(stack.times.total));
+        Ok(Report { stacks, losses })
+    }
+}
+
+/// A return address can lie past the end of a function that ends in a call.
+pub(super) fn call_sites(stack: &[u64]) -> impl Iterator<Item = u64> + Clone {
+    let frames = stack.iter().take_while(|&&address| address != 0);
+    frames.zip(0..).map(|(at, depth)| at - depth.min(1))
+}

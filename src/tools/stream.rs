@@ -1,0 +1,57 @@
+//! The reading end of `bpf/stream.h`.
+
+use std::sync::mpsc::{self, Receiver};
+
+use libbpf_rs::{MapCore, MapHandle, RingBuffer, RingBufferBuilder};
+
+use super::Options;
+use super::session::Session;
+use crate::counter::object::Draft;
+use crate::error::{Context, Error, Result};
+
+/// Room for several of the largest records, and a multiple of every page size.
+const MIN_BYTES: usize = 64 << 10;
+const MAX_BYTES: usize = 1 << 30;
+const BATCH: usize = 256;
+
+pub(super) struct Stream {
+    ring: RingBuffer<'static>,
+    records: Receiver<Vec<u8>>,
+    map: MapHandle,
+}
+
+impl Stream {
+    pub(super) fn prepare(draft: &mut Draft, options: &Options) -> Result<()> {
+        if options.buffer_bytes > MAX_BYTES {
+            return Err(Error::invalid("the buffer can have 1 GiB at most"));
+        }
+        let bytes = options.buffer_bytes.max(MIN_BYTES);
+        draft.resize("stream", bytes.next_power_of_two())
+    }
+
+    pub(super) fn open(session: &Session) -> Result<Self> {
+        let map = session.map("stream")?;
+        let (sender, records) = mpsc::channel();
+        let keep = move |record: &[u8]| sender.send(record.to_vec()).map_or(-libc::EPIPE, |()| 0);
+        let mut builder = RingBufferBuilder::new();
+        builder.add(&map, keep).context("map a BPF ring buffer")?;
+        let ring = builder.build().context("map a BPF ring buffer")?;
+        Ok(Self { ring, records, map })
+    }
+
+    /// All records that are there now, and so few later ones that a busy writer cannot hold us.
+    pub(super) fn drain(&self) -> impl Iterator<Item = Vec<u8>> {
+        let mut budget = self.map.max_entries() as usize;
+        std::iter::from_fn(move || {
+            let record = self.records.try_recv().ok().or_else(|| {
+                if budget > 0 {
+                    // Only the callback can fail, and its receiver is alive.
+                    self.ring.consume_raw_n(BATCH);
+                }
+                self.records.try_recv().ok()
+            })?;
+            budget = budget.saturating_sub(record.len());
+            Some(record)
+        })
+    }
+}

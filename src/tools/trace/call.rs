@@ -1,0 +1,192 @@
+//! A system call, and how it reads as text.
+
+use std::borrow::Cow;
+use std::ffi::OsString;
+use std::fmt::{self, Display};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::errno;
+use crate::cpu::CpuId;
+use crate::tools::Thread;
+
+/// The calls whose result is an address.
+const MAPPING_CALLS: [&str; 4] = ["brk", "mmap", "mremap", "shmat"];
+
+/// One system call. It prints as `NAME(ARGUMENTS) = RESULT`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Call {
+    /// Who entered it.
+    pub thread: Thread,
+    /// Where it was entered.
+    pub cpu: CpuId,
+    /// When it was entered, from the tracer's start.
+    pub time: Duration,
+    /// How long it took, if it returned.
+    pub duration: Option<Duration>,
+    /// Its name. An unknown number is `syscall_N`, and a 32-bit task's is `syscall32_N`.
+    pub name: Cow<'static, str>,
+    /// Its arguments.
+    pub arguments: Vec<Argument>,
+    /// What it returned, if it did. An error is its negated number.
+    pub result: Option<i64>,
+}
+
+impl Call {
+    /// The name of the error, such as `ENOENT`, if the call failed.
+    pub fn error(&self) -> Option<Cow<'static, str>> {
+        let failure = self.result.filter(|result| (-4095..0).contains(result));
+        failure.map(|result| errno::name(result.unsigned_abs()))
+    }
+}
+
+impl Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}(", self.name)?;
+        for (position, Argument { name, value }) in self.arguments.iter().enumerate() {
+            let separator = if position == 0 { "" } else { ", " };
+            write!(f, "{separator}{name}: {value}")?;
+        }
+        match (self.result, self.error()) {
+            (None, _) => f.write_str(") = ?"),
+            (_, Some(error)) => write!(f, ") = -1 {error}"),
+            (Some(at), _) if MAPPING_CALLS.contains(&&*self.name) => write!(f, ") = {at:#x}"),
+            (Some(result), _) => write!(f, ") = {result}"),
+        }
+    }
+}
+
+/// One argument of a [`Call`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Argument {
+    /// The kernel's name for the parameter.
+    pub name: &'static str,
+    /// What was passed.
+    pub value: Value,
+}
+
+/// An argument's value.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Value {
+    /// A signed number.
+    Signed(i64),
+    /// An unsigned number.
+    Unsigned(u64),
+    /// Flags or an address. A pointer whose memory could not be read is one too.
+    Hex(u64),
+    /// A file's mode.
+    Mode(u32),
+    /// Named constants, such as `AT_FDCWD` or `O_RDONLY|O_CLOEXEC`.
+    Symbolic(String),
+    /// A path or another string, up to 4095 bytes.
+    Text(OsString),
+    /// A `struct sockaddr`.
+    SocketAddress(SocketAddress),
+    /// A `struct perf_event_attr`.
+    EventAttr(EventAttr),
+    /// A `struct timespec`.
+    Time {
+        /// `tv_sec`.
+        seconds: i64,
+        /// `tv_nsec`.
+        nanoseconds: i64,
+    },
+}
+
+impl Display for Value {
+    #[expect(clippy::unnecessary_debug_formatting, reason = "it quotes and escapes")]
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Signed(number) => write!(f, "{number}"),
+            Self::Unsigned(number) => write!(f, "{number}"),
+            Self::Hex(0) | Self::Mode(0) => f.write_str("0"),
+            Self::Hex(number) => write!(f, "{number:#x}"),
+            Self::Mode(mode) => write!(f, "0{mode:o}"),
+            Self::Symbolic(names) => f.write_str(names),
+            Self::Text(text) => write!(f, "{text:?}"),
+            Self::SocketAddress(address) => address.fmt(f),
+            Self::EventAttr(attr) => attr.fmt(f),
+            Self::Time {
+                seconds,
+                nanoseconds,
+            } => write!(f, "{{ tv_sec: {seconds}, tv_nsec: {nanoseconds} }}"),
+        }
+    }
+}
+
+/// A socket's address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SocketAddress {
+    /// `AF_INET` or `AF_INET6`.
+    Internet(SocketAddr),
+    /// `AF_UNIX`, with a path. It is empty for an unnamed socket.
+    Path(OsString),
+    /// `AF_UNIX`, with an abstract name.
+    Abstract(OsString),
+    /// Another family, or an address too short for its own.
+    Other {
+        /// The family's number.
+        family: u16,
+    },
+}
+
+impl Display for SocketAddress {
+    #[expect(clippy::unnecessary_debug_formatting, reason = "it quotes and escapes")]
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Internet(address) => address.fmt(f),
+            Self::Path(path) => write!(f, "unix:{path:?}"),
+            Self::Abstract(name) => write!(f, "unix:@{name:?}"),
+            Self::Other { family } => write!(f, "{{ family: {family} }}"),
+        }
+    }
+}
+
+/// The fields that every version of `struct perf_event_attr` has.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EventAttr {
+    /// `type`.
+    pub kind: u32,
+    /// `size`.
+    pub size: u32,
+    /// `config`.
+    pub config: u64,
+    /// The name of a hardware, cache or software event.
+    pub event: Option<String>,
+    /// `sample_period`, which is a frequency if the flags have `freq`.
+    pub sample_period: u64,
+    /// The names of the bits of `sample_type`, such as `TID`.
+    pub sample_type: Vec<String>,
+    /// The names of the bits of `read_format`.
+    pub read_format: Vec<String>,
+    /// The bit fields that are set, such as `disabled` or `precise_ip=2`.
+    pub flags: Vec<String>,
+}
+
+impl Display for EventAttr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (kind, size, config) = (self.kind, self.size, self.config);
+        write!(f, "{{ type: {kind}, size: {size}, config: {config:#x}")?;
+        if let Some(event) = &self.event {
+            write!(f, " ({event})")?;
+        }
+        if self.sample_period != 0 {
+            write!(f, ", sample_period: {}", self.sample_period)?;
+        }
+        for (field, names) in [
+            ("sample_type", &self.sample_type),
+            ("read_format", &self.read_format),
+            ("flags", &self.flags),
+        ] {
+            if !names.is_empty() {
+                write!(f, ", {field}: {}", names.join("|"))?;
+            }
+        }
+        f.write_str(" }")
+    }
+}

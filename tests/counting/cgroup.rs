@@ -1,0 +1,88 @@
+//! Counting per cgroup.
+
+use std::process::Command;
+use std::{fs, process};
+
+use bpfperf::counter::{Cgroup, Target};
+
+use crate::fixtures::{
+    CALLS, by_cpu, call, columns, on_each, report, script, started, stat, times,
+};
+use crate::support::guest;
+
+const ROOT: &str = "/sys/fs/cgroup";
+/// Parents come before their children.
+const TREE: [&str; 5] = ["a", "a/b", "a/b/unwatched", "a/c", "d"];
+
+/// The cgroups of [`TREE`], and the cgroup that this process goes back to.
+struct Tree(String);
+
+impl Tree {
+    fn create() -> Self {
+        guest();
+        for name in TREE {
+            fs::create_dir(format!("{ROOT}/{name}")).unwrap();
+        }
+        let memberships = fs::read_to_string("/proc/self/cgroup").unwrap();
+        let home = memberships
+            .lines()
+            .find_map(|line| line.strip_prefix("0::"));
+        Self(home.unwrap().to_owned())
+    }
+}
+
+impl Drop for Tree {
+    fn drop(&mut self) {
+        enter(&self.0);
+        for name in TREE.iter().rev() {
+            fs::remove_dir(format!("{ROOT}/{name}")).unwrap();
+        }
+    }
+}
+
+fn enter(name: &str) {
+    let members = format!("{ROOT}/{name}/cgroup.procs");
+    fs::write(members, process::id().to_string()).unwrap();
+}
+
+#[test]
+fn ancestors_are_credited_on_each_cpu() {
+    let _tree = Tree::create();
+    let online = guest().online;
+    let expected = [("a/b", 6), ("/", 31), ("a", 15), ("d", 0), ("/a/b/", 6)];
+    let cgroups = expected.map(|(name, _)| Cgroup::open(name).unwrap());
+    let counter = started(CALLS, &Target::Cgroups(cgroups.into()));
+    let places = [
+        ("a", 1),
+        ("a/b", 2),
+        ("a/b/unwatched", 4),
+        ("a/c", 8),
+        ("/", 16),
+    ];
+    for (name, factor) in places {
+        enter(name);
+        on_each(&online, |quota| call(factor * quota));
+    }
+    let work = on_each(&online, drop);
+    let reading = counter.read().unwrap();
+    assert_eq!(reading.rows().len(), expected.len());
+    for (row, (name, factor)) in reading.rows().iter().zip(expected) {
+        let mut expected = times(factor, &work);
+        expected.retain(|_, calls| *calls > 0);
+        assert_eq!((row.name(), by_cpu(&row.counts()[0])), (name, expected));
+    }
+}
+
+#[test]
+fn stat_separates_cgroups_that_take_turns_on_a_cpu() {
+    let _tree = Tree::create();
+    crate::support::pin_to(guest().online.iter().last().unwrap());
+    let worker = |name, calls| format!("(echo 0 > {ROOT}/{name}/cgroup.procs; {})", script(calls));
+    let both = format!("{} & {}; wait", worker("a/b", 300), worker("a/c", 200));
+    let mut command: Command = stat(&format!("-x, -e {CALLS} --for-each-cgroup a,^a/.$,d"));
+    let output = command.args(["ash", "-c", &both]).output().unwrap();
+    assert_eq!(
+        columns(&report(output), &[3, 0]),
+        ["a,500", "a/b,300", "a/c,200", "d,<not counted>"]
+    );
+}

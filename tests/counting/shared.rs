@@ -1,0 +1,132 @@
+//! Sharing, and the followers of tasks.
+
+use std::process::Command;
+use std::{fs, thread};
+
+use bpfperf::counter::{Scope, Target};
+
+use crate::fixtures::{
+    Background, CALLS, Opens, assert_nothing_beyond, by_cpu, call, columns, first_count,
+    has_trampolines, on_each, resources, script, started, this_process, this_thread, times,
+};
+use crate::support::guest;
+
+fn sharer() -> Background {
+    Background::start(&format!("--bpf-counters -a -x, -e {CALLS}"))
+}
+
+#[test]
+fn killing_the_first_user_leaves_the_others_exact() {
+    let online = guest().online;
+    let before = resources();
+    let (first, second) = (sharer(), sharer());
+    on_each(&online, call);
+    let third = started(CALLS, &Target::Shared(Scope::System));
+    on_each(&online, call);
+    first.kill();
+    let work = on_each(&online, call);
+
+    let report = second.finish();
+    let total = 3 * work.values().sum::<u64>();
+    assert_eq!(columns(&report, &[0]), [total.to_string()]);
+    let unshared = report.contains("counting unshared: not supported here: BPF trampolines");
+    assert_eq!(unshared, !has_trampolines(), "{report}");
+
+    on_each(&online, call);
+    assert_eq!(by_cpu(&first_count(&third)), times(3, &work));
+    drop(third);
+    assert_nothing_beyond(&before);
+}
+
+#[test]
+fn the_next_user_clears_up_after_a_killed_last_one() {
+    let before = resources();
+    sharer().kill();
+    let counter = started(CALLS, &Target::Shared(Scope::System));
+    let work = on_each(&guest().online, call);
+    assert_eq!(by_cpu(&first_count(&counter)), work);
+    drop(counter);
+    assert_nothing_beyond(&before);
+}
+
+#[test]
+fn ten_users_hold_one_set_of_events() {
+    let online = guest().online;
+    let first = sharer();
+    let opens = Opens::watch();
+    let others = [(); 9].map(|()| started(CALLS, &Target::Shared(Scope::System)));
+    assert_eq!(opens.count() == 0, has_trampolines());
+    let work = on_each(&online, call);
+    for counter in &others {
+        assert_eq!(counter.unshared_reason().is_none(), has_trampolines());
+        assert_eq!(by_cpu(&first_count(counter)), work);
+    }
+    let total = work.values().sum::<u64>();
+    assert_eq!(columns(&first.finish(), &[0]), [total.to_string()]);
+}
+
+#[test]
+fn something_else_at_the_pin_is_left_alone() {
+    const PIN: &str = "/sys/fs/bpf/bpfperf_leaders_v1";
+    let online = guest().online;
+    fs::create_dir(PIN).unwrap();
+    let counter = started(CALLS, &Target::Shared(Scope::System));
+    let work = on_each(&online, call);
+    let (count, reason) = (first_count(&counter), counter.unshared_reason());
+    let reason = reason.map(ToString::to_string);
+    drop(counter);
+    fs::remove_dir(PIN).unwrap();
+    assert_eq!(by_cpu(&count), work);
+    assert!(reason.unwrap().contains(PIN));
+}
+
+#[test]
+fn a_process_has_its_threads_and_descendants_and_a_thread_only_itself() {
+    guest();
+    let stranger = format!("read line; {}", script(1000));
+    let mut stranger = Command::new("ash")
+        .args(["-c", &stranger])
+        .stdin(std::process::Stdio::piped())
+        .spawn()
+        .unwrap();
+    let counters = [
+        (Target::Shared(this_process()), 1 + 20 + 300),
+        (Target::Direct(this_process()), 1 + 20 + 300),
+        (Target::Shared(this_thread()), 1),
+        (Target::Direct(this_thread()), 1),
+    ]
+    .map(|(target, expected)| (started(CALLS, &target), target, expected));
+
+    call(1);
+    thread::spawn(|| call(20)).join().unwrap();
+    let grandchild = format!("{}; ({}); true", script(100), script(200));
+    let status = Command::new("ash").args(["-c", &grandchild]).status();
+    assert!(status.unwrap().success());
+    assert!(stranger.wait().unwrap().success());
+
+    for (counter, target, expected) in counters {
+        assert_eq!(first_count(&counter).total().raw, expected, "{target:?}");
+    }
+}
+
+#[test]
+fn a_reused_process_id_is_not_followed() {
+    guest();
+    let shell = || {
+        let mut command = Command::new("ash");
+        command.args(["-c", &format!("read line; {}", script(7))]);
+        command.stdin(std::process::Stdio::piped()).spawn().unwrap()
+    };
+    let mut watched = shell();
+    let pid = watched.id();
+    let counter = started(CALLS, &Target::Shared(Scope::Processes(vec![pid])));
+    watched.wait().unwrap();
+    // `wait` can return before the task's last context switch. Reading takes that slice now, while
+    // the id is still its own.
+    assert_eq!(first_count(&counter).total().raw, 7);
+    // The next task gets the id. Rarely that is a kernel thread, which makes the test a weaker one.
+    fs::write("/proc/sys/kernel/ns_last_pid", (pid - 1).to_string()).unwrap();
+    let mut heir = shell();
+    heir.wait().unwrap();
+    assert_eq!(first_count(&counter).total().raw, 7, "{pid}, {}", heir.id());
+}

@@ -1,0 +1,25 @@
+//! Every program in `bpf/` goes through `bpfperf verify`, which adds its figures to the metrics.
+
+use std::fs;
+
+use crate::fixture::{Flavour, file, run};
+use crate::support::bpfperf;
+
+const OBJECTS: &[(&str, &[u8])] = &include!(concat!(env!("OUT_DIR"), "/objects.rs"));
+
+#[test]
+fn pass_the_verifier() {
+    let target = format!("{}:on_exec", file("companion", Flavour::Debug));
+    let folder = tempfile::tempdir().unwrap();
+    let mut verify = bpfperf();
+    verify.args(["verify", "--target", &target]);
+    for (name, bytes) in OBJECTS {
+        let path = folder.path().join(format!("{name}.bpf.o"));
+        fs::write(&path, bytes).unwrap();
+        verify.arg(path);
+    }
+    let (report, _) = run(&mut verify, 0);
+    print!("{report}");
+    assert!(!report.contains("# SKIP") && !report.contains("# warning"));
+    assert!(report.matches("# accepted").count() >= OBJECTS.len().max(1));
+}

@@ -1,0 +1,67 @@
+//! The replay, judged by a recording of it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bpfperf::sched::{Event, Replay, Tasks, What};
+
+use crate::support::guest;
+use crate::workloads::ring;
+use crate::{events, fixtures, record, wakeups};
+
+fn cpu_times(events: &[Event], tasks: &Tasks) -> BTreeMap<u32, u64> {
+    let mut times = BTreeMap::new();
+    for event in events {
+        if let What::Runtime {
+            task, nanoseconds, ..
+        } = event.what
+        {
+            *times.entry(tasks[task].tid).or_default() += nanoseconds;
+        }
+    }
+    times
+}
+
+#[test]
+fn has_the_wakeups_and_the_cpu_time_of_the_original() {
+    const LAPS: usize = 20;
+    let online = guest().online;
+    let cpus: Vec<_> = online.iter().cycle().take(3).collect();
+    let _program = fixtures::load_bare(c"bystander", 1, false);
+    let (original, members) = record(|| ring(&cpus, LAPS, Duration::from_millis(2)));
+    let replay = Replay::read(&original.path).unwrap();
+    let (again, outcome) = record(|| replay.run(Duration::MAX).unwrap());
+    assert!(outcome.completed);
+
+    let recorded_as: BTreeMap<_, _> = (outcome.tasks.iter())
+        .map(|task| (task.replayed_tid.unwrap(), task.recorded_tid))
+        .collect();
+    let (original, again) = (events(&original.path), events(&again.path));
+    let expected = wakeups(&original.0, &original.1);
+    assert_eq!(expected[&(members[0], members[1])], LAPS);
+    let replayed = wakeups(&again.0, &again.1).into_iter();
+    let replayed = replayed.filter_map(|((by, task), count)| {
+        Some(((*recorded_as.get(&by)?, *recorded_as.get(&task)?), count))
+    });
+    assert_eq!(replayed.collect::<BTreeMap<_, _>>(), expected);
+    let reported: u64 = outcome.tasks.iter().map(|task| task.replayed_wakeups).sum();
+    assert_eq!(reported, expected.values().sum::<usize>() as u64);
+
+    let replayed = cpu_times(&again.0, &again.1).into_iter();
+    let replayed: BTreeMap<_, _> =
+        (replayed.filter_map(|(tid, time)| Some((*recorded_as.get(&tid)?, time)))).collect();
+    let mut recorded = cpu_times(&original.0, &original.1);
+    recorded.remove(&0);
+    assert!(
+        members
+            .iter()
+            .all(|tid| recorded[tid] >= 2_000_000 * LAPS as u64)
+    );
+    for (tid, time) in recorded {
+        assert!(
+            replayed[&tid] * 10 >= time * 9,
+            "{tid}: {} of {time}",
+            replayed[&tid]
+        );
+    }
+}

@@ -1,0 +1,88 @@
+use std::fs;
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::thread;
+use std::time::Duration;
+
+use bpfperf::counter::Scope;
+use bpfperf::cpu::CpuId;
+use bpfperf::tools::lock::{Group, Grouping, Locks};
+use rustix::pipe::{SpliceFlags, splice};
+
+use crate::common::{line_with, run, spawn, tool, until_blocked_in, watching};
+use crate::support::{guest, or_skip, pin_to, skip};
+
+const HOLD: Duration = Duration::from_millis(50);
+
+/// Makes one thread on `cpu` wait for a pipe's mutex in `pipe_ioctl`, for `HOLD` or longer. A splice
+/// into a full socket sleeps with that mutex.
+fn contend(cpu: CpuId) {
+    let (pipe, mut filler) = io::pipe().unwrap();
+    let (mut socket, mut peer) = UnixStream::pair().unwrap();
+    socket.set_nonblocking(true).unwrap();
+    while socket.write(&[0; 1 << 14]).is_ok() {}
+    // Older kernels still add spliced bytes to the last packet. One byte stays in the pipe.
+    while filler.write_all(b"x").is_ok()
+        && splice(&pipe, None, &socket, None, 1, SpliceFlags::empty()).is_ok()
+    {}
+    socket.set_nonblocking(false).unwrap();
+
+    let source = pipe.try_clone().unwrap();
+    let (holder, holding) = spawn(move || {
+        splice(source, None, socket, None, 1, SpliceFlags::empty()).unwrap();
+    });
+    until_blocked_in(holder, libc::SYS_splice);
+    let (waiter, waiting) = spawn(move || {
+        pin_to(cpu);
+        rustix::thread::set_name(c"waiter").unwrap();
+        rustix::io::ioctl_fionread(&pipe).unwrap();
+        // Exiting takes locks too.
+        rustix::thread::set_name(c"done").unwrap();
+    });
+    until_blocked_in(waiter, libc::SYS_ioctl);
+    thread::sleep(HOLD);
+    peer.read_to_end(&mut Vec::new()).unwrap();
+    holding.join().unwrap();
+    waiting.join().unwrap();
+}
+
+#[test]
+fn one_arranged_contention_on_each_cpu() {
+    let tool = or_skip(Locks::start(Grouping::Caller, &watching(Scope::System)));
+    let online = guest().online;
+    online.iter().for_each(contend);
+    let report = tool.finish().unwrap();
+
+    let ours = Group::Caller(Some("pipe_ioctl".into()));
+    let mut rows = report.contentions.iter();
+    let row = rows.find(|row| row.group == ours && row.lock_type == "mutex");
+    let times = row.unwrap_or_else(|| panic!("{report:#?}")).times;
+    assert_eq!(times.count, online.count().get() as u64);
+    assert!(times.average() >= HOLD && times.max >= times.average());
+    assert_eq!(report.losses.map_full, 0);
+}
+
+/// The workload is this test again.
+#[test]
+fn the_command_shows_the_wait_or_names_the_tracepoint() {
+    if std::env::var_os("CONTEND").is_some() {
+        return contend(guest().online.iter().last().unwrap());
+    }
+    let mut command = tool("lock -b -t -Y Mutex,rwsem:w -o /tmp/locks");
+    command.arg(std::env::current_exe().unwrap());
+    command.arg("names_the_tracepoint").env("CONTEND", "1");
+    fs::write("/tmp/locks", "earlier").unwrap();
+    if !fs::exists("/sys/kernel/tracing/events/lock/contention_begin").unwrap() {
+        let (out, err) = run(&mut command, 1);
+        assert!(err.contains("no tracepoint lock:contention_begin (Linux 5.19)"));
+        assert_eq!(out + &fs::read_to_string("/tmp/locks").unwrap(), "earlier");
+        skip(err.trim());
+    }
+    run(&mut command, 0);
+    let table = fs::read_to_string("/tmp/locks").unwrap();
+    print!("{table}");
+    let row = line_with(&table, "waiter");
+    assert_eq!((row[0], row[7]), ("1", "mutex"));
+    assert!(row[2] == "s" || row[2] == "ms" && row[1].parse::<f64>().unwrap() >= 50.0);
+    assert!(!table.contains("spinlock") && table.contains("map full: 0"));
+}

@@ -1,0 +1,14 @@
+//! The guest suite of the tools.
+
+#[path = "../support/counting.rs"]
+mod fixtures;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod common;
+mod frame;
+mod kwork;
+mod latency;
+mod lock;
+mod offcpu;
+mod trace;

@@ -1,0 +1,86 @@
+use std::io::{self, Read, Write};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use bpfperf::counter::Scope;
+use bpfperf::tools::offcpu::{OffCpu, Stack, State};
+use rustix::thread::{Timespec, nanosleep};
+
+use crate::common::{
+    json_lines, run, spawn, tid, tool, until_blocked_in, voluntary_switches, watching,
+};
+use crate::support::{eventually, guest, pin_to};
+
+const HOLD: Duration = Duration::from_millis(10);
+
+fn reads_a_pipe(stack: &Stack) -> bool {
+    let mut names = (stack.frames.iter()).filter_map(|f| f.location.as_ref()?.symbol.as_deref());
+    names.any(|name| name.ends_with("pipe_read"))
+}
+
+#[test]
+fn n_intervals_and_their_total() {
+    let cpus: Vec<_> = guest().online.iter().flat_map(|cpu| [cpu; 3]).collect();
+    let intervals = cpus.len();
+    let (mut gate, mut opener) = io::pipe().unwrap();
+    let (sleeper, _) = spawn(move || {
+        // The first wait begins before the tool does, and the last outlasts it.
+        let _ = gate.read(&mut [0]);
+        for cpu in cpus {
+            pin_to(cpu);
+            let _ = gate.read(&mut [0]);
+        }
+    });
+    until_blocked_in(sleeper, libc::SYS_read);
+    let tool = OffCpu::start(&watching(Scope::Threads(vec![sleeper]))).unwrap();
+    let (before, start) = (voluntary_switches(sleeper), Instant::now());
+    for _ in 0..intervals {
+        let switches = voluntary_switches(sleeper);
+        opener.write_all(&[0]).unwrap();
+        eventually("it has run", || voluntary_switches(sleeper) > switches);
+        until_blocked_in(sleeper, libc::SYS_read);
+        thread::sleep(HOLD);
+    }
+    let switches = voluntary_switches(sleeper) - before;
+    let report = tool.finish().unwrap();
+    let elapsed = start.elapsed();
+
+    assert!(report.stacks.iter().all(|s| s.thread.tid == sleeper));
+    let all: u64 = report.stacks.iter().map(|stack| stack.times.count).sum();
+    assert_eq!(all, switches, "{report:#?}");
+    let reads: Vec<_> = report.stacks.iter().filter(|s| reads_a_pipe(s)).collect();
+    assert!(reads.iter().all(|s| s.state == State::Interruptible));
+    let count: u64 = reads.iter().map(|stack| stack.times.count).sum();
+    assert_eq!(count, intervals as u64, "{report:#?}");
+    let total: Duration = reads.iter().map(|stack| stack.times.total).sum();
+    assert!((HOLD * intervals.try_into().unwrap()..=elapsed).contains(&total));
+    let innermost = reads[0].frames[0].location.as_ref().unwrap();
+    assert!(innermost.symbol.as_ref().unwrap().contains("schedule"));
+    assert_eq!((report.losses.map_full, report.losses.unfinished), (0, 1));
+}
+
+/// The workload is this test again, in a grandchild that has gone by the time of the report.
+#[test]
+fn the_command_names_the_code_of_a_process_that_has_exited() {
+    if env::var_os("SLEEPER").is_some() {
+        rustix::thread::set_name(c"sleeper").unwrap();
+        let before = voluntary_switches(tid());
+        while voluntary_switches(tid()) < before + 3 {
+            let _ = nanosleep(&Timespec::try_from(HOLD).unwrap());
+        }
+        return;
+    }
+    let mut command = tool("offcpu -j --flamegraph /tmp/offcpu.svg sh -c");
+    command.arg(r#"SLEEPER=1 "$0" has_exited >/dev/null; exit 4"#);
+    let (out, _) = run(command.arg(env::current_exe().unwrap()), 4);
+    let report = &json_lines(&out)[0];
+    let stacks = report["stacks"].as_array().unwrap().iter();
+    let mut stacks = stacks.filter(|stack| stack["thread"]["name"] == "sleeper");
+    let frames = stacks.find(|stack| stack["state"] == "S").unwrap()["frames"].as_array();
+    let user = frames.unwrap().iter().find(|f| f["kernel"] == false);
+    let (symbol, object) = (&user.unwrap()["symbol"], &user.unwrap()["object"]);
+    assert!(symbol.as_str().unwrap().starts_with("rustix::"));
+    assert!(object.as_str().unwrap().starts_with("tools-"));
+    let graph = fs::read_to_string("/tmp/offcpu.svg").unwrap();
+    assert!(graph.contains("<title>sleeper (") && graph.contains("nanosleep"));
+}

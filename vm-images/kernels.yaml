@@ -1,0 +1,32 @@
+# The kernels that kmatrix knows by name. `kmatrix lock` pins their files in kernels.lock.
+# {arch} stands for Debian's name of the architecture. docs/kernels.md explains the keys.
+format: 1
+kernels:
+  "5.10":
+    suite: bullseye
+    packages: ["linux-image-5.10.0-32-cloud-{arch}"]
+    cpu0_hotplug: true
+  "6.1":
+    suite: bookworm
+    packages: ["linux-image-6.1.0-50-cloud-{arch}"]
+    cpu0_hotplug: true
+    # With a hole in the possible mask this kernel oopses in rcu_tasks_one_gp.
+    sparse_args: [rcupdate.rcu_task_enqueue_lim=1]
+  "6.12":
+    suite: trixie
+    packages: ["linux-image-6.12.117+deb13-cloud-{arch}"]
+    # Cloud kernels have no 9p, which virtme-ng needs for its root.
+    virtme_ng_packages: ["linux-image-6.12.117+deb13-{arch}"]
+  "6.12-16k":
+    suite: trixie
+    packages: [linux-image-6.12.117+deb13-arm64-16k]
+    arches: [aarch64]
+  "6.18":
+    suite: trixie-backports
+    packages: ["linux-image-6.18.15+deb13-cloud-{arch}"]
+  "7.2":
+    suite: trixie-backports
+    packages:
+      - "linux-binary-7.2.12+deb13-cloud-{arch}"
+      - "linux-base-7.2.12+deb13-cloud-{arch}"
+      - "linux-modules-7.2.12+deb13-cloud-{arch}"
