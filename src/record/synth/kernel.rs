@@ -53,35 +53,61 @@ impl Listing {
         let Some((start, end)) = self.listed().text else {
             return Vec::new();
         };
-        let mapping = |name: String, start, length, offset| Mapping {
-            pid: Mapping::KERNEL_PID,
-            start,
-            length,
-            offset,
-            path: name.into(),
-            executable: true,
-            build_id: None,
-        };
         // The offset tells readers where the named symbol lay, whatever KASLR did.
         let name = format!("{}_stext", Mapping::KERNEL_NAME);
         let text = mapping(name, start, end.saturating_sub(start), start);
         // A kernel without modules has no such file.
-        let modules = fs::read_to_string("/proc/modules").unwrap_or_default();
-        let modules = modules.lines().filter_map(|line| {
-            let [name, size, _, _, _, address, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
-                return None;
-            };
-            let address = u64::from_str_radix(address.strip_prefix("0x")?, 16).ok()?;
-            Some(mapping(format!("[{name}]"), address, size.parse().ok()?, 0))
-        });
-        // From Linux 6.4 the size includes parts that lie elsewhere, past the next module's start.
-        let mut modules: Vec<_> = modules.collect();
-        modules.sort_by_key(|module| std::cmp::Reverse(module.start));
-        let mut limit = u64::MAX;
-        for module in &mut modules {
-            module.length = module.length.min(limit - module.start);
-            limit = module.start;
-        }
-        [text].into_iter().chain(modules).collect()
+        let listed = fs::read_to_string("/proc/modules").unwrap_or_default();
+        [text].into_iter().chain(modules(&listed)).collect()
+    }
+}
+
+fn mapping(name: String, start: u64, length: u64, offset: u64) -> Mapping {
+    Mapping {
+        pid: Mapping::KERNEL_PID,
+        start,
+        length,
+        offset,
+        path: name.into(),
+        executable: true,
+        build_id: None,
+    }
+}
+
+/// The modules in the text of `/proc/modules`, the highest first.
+fn modules(listed: &str) -> Vec<Mapping> {
+    let modules = listed.lines().filter_map(|line| {
+        let [name, size, _, _, _, address, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let address = u64::from_str_radix(address.strip_prefix("0x")?, 16).ok()?;
+        Some(mapping(format!("[{name}]"), address, size.parse().ok()?, 0))
+    });
+    // From Linux 6.4 the size includes parts that lie elsewhere, past the next module's start.
+    let mut modules: Vec<_> = modules.collect();
+    modules.sort_by_key(|module| std::cmp::Reverse(module.start));
+    let mut limit = u64::MAX;
+    for module in &mut modules {
+        module.length = module.length.min(limit - module.start);
+        limit = module.start;
+    }
+    modules
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_module_ends_where_the_next_begins() {
+        let listed = "middle 4096 1 top, Live 0xffffffffc0002000\n\
+            top 12288 0 - Live 0xffffffffc0008000 (E)\n\
+            bottom 20480 0 - Live 0xffffffffc0000000\n";
+        let expected = [
+            mapping("[top]".into(), 0xffff_ffff_c000_8000, 12288, 0),
+            mapping("[middle]".into(), 0xffff_ffff_c000_2000, 4096, 0),
+            mapping("[bottom]".into(), 0xffff_ffff_c000_0000, 0x2000, 0),
+        ];
+        assert_eq!(modules(listed), expected);
     }
 }
