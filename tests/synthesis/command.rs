@@ -10,6 +10,8 @@ use std::{fs, hint, thread};
 
 use bpfperf::record::file::Body;
 use bpfperf::record::{Options, Rate, Recorder, Target};
+use rustix::fs::{CWD, Mode, mkfifoat};
+use rustix::mount::{UnmountFlags, mount_bind, unmount};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -72,6 +74,31 @@ fn ctrl_c_leaves_a_file_whose_report_names_bpf_kernel_and_user_code() {
     assert!(has(0, "[bpf]", "_layered_static_part"), "{report}");
     assert!(has(0, this_file, "::spin_in_user_space"), "{report}");
     assert!(has(1, "[kernel.kallsyms]", "signal"), "{report}");
+}
+
+#[test]
+fn ctrl_c_during_the_set_up_runs_no_command_and_keeps_the_earlier_file() {
+    const READ_IN_SET_UP: &str = "/proc/modules";
+    guest();
+    let folder = TempDir::new().unwrap();
+    let path = |name| folder.path().join(name);
+    fs::write(path("perf.data"), "earlier").unwrap();
+    // With a pipe in that file's place, the set-up lasts as long as the other end is open.
+    mkfifoat(CWD, path("gate"), Mode::RWXU).unwrap();
+    mount_bind(path("gate"), READ_IN_SET_UP).unwrap();
+    let mut recorder = bpfperf_in(&folder, "record -e cpu-clock touch ran");
+    let mut recorder = recorder.spawn().unwrap();
+    let gate = fs::File::options().write(true).open(path("gate")).unwrap();
+    unmount(READ_IN_SET_UP, UnmountFlags::DETACH).unwrap();
+    kill_process(Pid::from_child(&recorder), Signal::INT).unwrap();
+    drop(gate);
+
+    assert_eq!(recorder.wait().unwrap().code(), Some(130));
+    assert_eq!(fs::read(path("perf.data")).unwrap(), b"earlier");
+    let names = fs::read_dir(&folder).unwrap();
+    let mut names: Vec<_> = names.map(|entry| entry.unwrap().file_name()).collect();
+    names.sort();
+    assert_eq!(names, ["gate", "perf.data"]);
 }
 
 #[test]
