@@ -359,6 +359,29 @@ fn only_the_kernels_that_are_tried_are_fetched() {
 }
 
 #[test]
+fn a_search_over_kernels_does_not_resume_with_an_edited_untracked_test() {
+    let history = History::new("suites:\n  unit: { cargo: { lib: true } }");
+    let manifest = "[package]\nname = 'tiny'\nedition = '2024'\n[workspace]\n";
+    history.commit("c0", &[("Cargo.toml", manifest)]);
+    let test = r#"#[test] fn is_old() {
+        assert!(std::fs::read("/proc/sys/kernel/osrelease").unwrap().starts_with(b"5."));
+    }"#;
+    history.0.write("src/lib.rs", test);
+    // The fourth step needs the kernel that cannot be fetched, which leaves the search unfinished.
+    let absent = format!("file:///no/such/kernel#sha256={}", "0".repeat(64));
+    let search = format!("--kernels 5.10,{absent},6.1,6.12 --suite unit");
+    history.bisect(&search).exits(125);
+    assert_eq!(history.steps().len(), 3);
+
+    history.0.write("src/lib.rs", test.replace("5.", "6."));
+    let refused = history.bisect(&search).exits(2);
+    refused.says("a file that the steps use changed");
+    history.0.write("src/lib.rs", test);
+    let resumed = history.bisect(&search).exits(125);
+    resumed.says("resuming after step 3");
+}
+
+#[test]
 fn a_wrong_call_says_what_is_wrong() {
     let history = History::of_file(SUITE, "check.sh", &[PASS, FAIL]);
     history.0.write("mine/steps/notes", "mine");
