@@ -9,7 +9,8 @@ use rstest::rstest;
 use crate::fixture::{Flavour, attach, count, object, probes};
 use crate::support::{guest, or_skip};
 use crate::workload::{
-    CALLS, FLIPS, SEEKS, epoll_calls, epoll_calls_with_bystander, seeks_with_bystander,
+    CALLS, FLIPS, SEEKS, epoll_calls, epoll_calls_with_bystander, overlapping_epoll_calls,
+    seeks_with_bystander,
 };
 
 #[rstest]
@@ -69,6 +70,16 @@ fn an_optional_program_on_a_system_call() {
     flip_flops.select(&["optional_syscall"]).unwrap();
     let filter = attach(flip_flops.load().unwrap());
     assert_eq!(count(filter.events(), epoll_calls), [FLIPS]);
+}
+
+/// The kernel's default is two for each possible CPU, and at least ten.
+#[test]
+fn a_return_probe_follows_111_calls_at_once() {
+    let mut flip_flops = object("flip_flops", Flavour::Debug);
+    flip_flops.select(&["optional_return"]).unwrap();
+    let filter = attach(flip_flops.load().unwrap());
+    let returns = count(filter.events(), overlapping_epoll_calls);
+    assert_eq!(returns, [CALLS as u64]);
 }
 
 #[test]

@@ -4,11 +4,13 @@
     reason = "the calls are made with bad arguments, and after a fork"
 )]
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::fd::AsRawFd;
-use std::{ptr, thread};
+use std::{io, ptr, thread};
 
-use crate::support::{guest, pin_to};
+use rustix::event::epoll;
+
+use crate::support::{eventually, guest, pin_to};
 
 pub const CALLS: usize = 111;
 /// The first call, and every other one after it.
@@ -46,6 +48,35 @@ pub fn epoll_calls() {
 pub fn epoll_calls_with_bystander() {
     in_another_process(|| (0..CALLS).for_each(|_| epoll_call()));
     epoll_calls();
+}
+
+/// Has 111 threads asleep in `epoll_pwait` at the same time, and then wakes them all.
+pub fn overlapping_epoll_calls() {
+    let (reader, writer) = io::pipe().unwrap();
+    let watched = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+    let data = epoll::EventData::new_u64(0);
+    epoll::add(&watched, &reader, data, epoll::EventFlags::IN).unwrap();
+    let wait = || {
+        let mut event = libc::epoll_event { events: 0, u64: 0 };
+        // SAFETY: there is room for the one event.
+        let ready =
+            unsafe { libc::epoll_pwait(watched.as_raw_fd(), &raw mut event, 1, -1, ptr::null()) };
+        assert_eq!(ready, 1);
+    };
+    // The file starts with the call's number only while the thread sleeps.
+    let in_the_call = format!("{} ", libc::SYS_epoll_pwait);
+    let asleep = || {
+        let tasks = fs::read_dir("/proc/self/task").unwrap();
+        let calls = tasks.flat_map(|task| fs::read_to_string(task?.path().join("syscall")));
+        calls.filter(|call| call.starts_with(&in_the_call)).count()
+    };
+    thread::scope(|threads| {
+        for _ in 0..CALLS {
+            threads.spawn(wait);
+        }
+        eventually("every thread sleeps", || asleep() == CALLS);
+        drop(writer);
+    });
 }
 
 /// Makes 222 seeks on `/dev/null`, open to read, and `writable`. Another process does the same.

@@ -62,3 +62,10 @@ int optional_syscall(void *ctx)
 {
 	return flip(6);
 }
+
+/* No flip-flop: calls that return at once on several CPUs would race for it. */
+SEC("?woken=do_epoll_wait%return")
+int optional_return(void *ctx)
+{
+	return is_owner();
+}
