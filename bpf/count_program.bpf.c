@@ -5,8 +5,10 @@
 #define MAX_EVENTS 32
 /* Runs on one CPU overlap when an interrupt or another task starts the target. */
 #define MAX_OVERLAP 4
-/* An enabled time that no event reaches, so that any difference from it is negative. */
+/* An enabled time that no event reaches, and that can be added to without wrapping. */
 #define NO_READING (1ULL << 62)
+
+#define usually(condition) __builtin_expect(!!(condition), 1)
 
 /* Marks in the low bits of a run's frame. */
 #define IGNORED 1 /* it began while the counter was disabled */
@@ -34,6 +36,14 @@ struct {
 	__type(value, struct profile);
 } profiles SEC(".maps");
 
+static __always_inline struct profile *this_cpu_profile(void)
+{
+	/* On the stack, the key would cost every run a stack frame. */
+	static const __u32 key SEC(".rodata.key");
+
+	return bpf_map_lookup_elem(&profiles, &key);
+}
+
 static __always_inline void begin_run(struct run *run, __u64 frame, __u32 events)
 {
 	bool readable = false;
@@ -60,45 +70,52 @@ static __always_inline void end_run(struct profile *profile, int level, __u32 ev
 {
 	profile->runs++;
 	for (__u32 event = 0; event < events && event < MAX_EVENTS; event++) {
+		reading *start = &profile->open[level].start[event];
 		reading used;
 
 		if (!read_event(event, &used))
 			continue;
-		SET_READING(used, used, -, profile->open[level].start[event]);
 		/* It was not read at the entry, or has been replaced since. */
-		if ((__s64)(used.counter | used.enabled) < 0)
+		if (used.enabled < start->enabled || used.counter < start->counter)
 			continue;
+		SET_READING(used, used, -, *start);
 		SET_READING(profile->total[event], profile->total[event], +, used);
 		/* The runs that this one interrupted must not count it again. */
 		for (int outer = 0; outer < level; outer++) {
-			reading *start = &profile->open[outer].start[event];
-
+			start = &profile->open[outer].start[event];
 			SET_READING(*start, *start, +, used);
 		}
 	}
 	profile->open[level].frame = 0;
 }
 
-static __always_inline int enter(void *ctx, __u32 events)
+/* The rare cases are kept out of line, so that the usual ones save fewer registers. */
+static __noinline int begin_other_run(struct profile *profile, __u64 ctx)
 {
-	struct profile *profile = entry(&profiles, 0);
-	struct run *run;
+	struct run *run = profile->open;
 
-	if (!profile)
-		return 0;
-	run = profile->open;
 	/* If all places are taken, the last one's run ends up as unmeasured. */
 #pragma unroll
 	for (int level = 1; level < MAX_OVERLAP; level++) {
-		if (!run->frame || (run->frame & ~MARKS) == (__u64)ctx)
+		if (!run->frame || (run->frame & ~MARKS) == ctx)
 			break;
 		run++;
 	}
-	begin_run(run, (__u64)ctx, events);
+	begin_run(run, ctx, config.events);
 	return 0;
 }
 
-/* Kept out of line, so that the usual exit saves fewer registers. */
+static __always_inline int enter(void *ctx, __u32 events)
+{
+	struct profile *profile = this_cpu_profile();
+
+	if (usually(profile && !profile->open[0].frame))
+		begin_run(profile->open, (__u64)ctx, events);
+	else if (profile)
+		begin_other_run(profile, (__u64)ctx);
+	return 0;
+}
+
 static __noinline int end_other_run(struct profile *profile, __u64 ctx)
 {
 	bool counted = counting;
@@ -125,9 +142,9 @@ static __noinline int end_other_run(struct profile *profile, __u64 ctx)
 
 static __always_inline int leave(void *ctx, __u32 events)
 {
-	struct profile *profile = entry(&profiles, 0);
+	struct profile *profile = this_cpu_profile();
 
-	if (profile && profile->open[0].frame == (__u64)ctx)
+	if (usually(profile && profile->open[0].frame == (__u64)ctx))
 		end_run(profile, 0, events);
 	else if (profile)
 		end_other_run(profile, (__u64)ctx);
