@@ -13,10 +13,15 @@ suites:
   tools: { cargo: { test: tools, libraries: *libbpf } }
   loader-cli: { cargo: { test: loader_cli, libraries: *libbpf } }
   cost: { cargo: { test: cost, libraries: *libbpf } }
+  coarse-clock: { cargo: { test: coarse_clock, libraries: *libbpf } }
   perf-stat: { cargo: { test: perf_stat, libraries: *libbpf }, packages: [trixie/linux-perf] }
   perf-6.12: { cargo: { test: perf_files, libraries: *libbpf }, packages: [trixie/linux-perf] }
   perf-6.1: { cargo: { test: perf_files, libraries: *libbpf }, packages: [bookworm/linux-perf] }
   perf-5.10: { cargo: { test: perf_files, libraries: *libbpf }, packages: [bullseye/linux-perf-5.10] }
+
+guests:
+  # Without a TSC, perf's clock counts jiffies.
+  - { suites: [coarse-clock], kernel_args: [clearcpuid=4] }
 
 profiles:
   default:
@@ -24,6 +29,7 @@ profiles:
     - { kernels: ["6.12"], topologies: [equal, spare, no-cpu0, sparse, wide], suites: *core }
     - { kernels: ["6.12"], topologies: [spare], launchers: [virtme-ng], suites: *core }
     - &exact { kernels: ["6.12"], arches: [aarch64], topologies: [hole], icount: true, suites: [cost] }
+    - &coarse { kernels: ["6.12"], arches: [x86_64], topologies: [hole], suites: [coarse-clock] }
     # The slower suites cover each kernel and architecture once.
     - { kernels: ["5.10", "6.12", "7.2"], arches: [x86_64], topologies: [hole], suites: &slow [loader-cli, perf-stat, perf-6.12] }
     - { kernels: ["6.1", "6.18"], arches: [aarch64], topologies: [hole], suites: *slow }
@@ -32,11 +38,13 @@ profiles:
     - { kernels: ["6.12"], arches: [aarch64], topologies: [sparse], suites: [counting] }
     - { kernels: ["6.12"], topologies: [spare], launchers: [virtme-ng], suites: [synthesis] }
     - *exact
+    - *coarse
     - { kernels: ["7.2"], arches: [aarch64], topologies: [hole], suites: *slow }
   full:
     - { suites: *core }
     - { kernels: ["6.12"], topologies: [spare], launchers: [virtme-ng], suites: *core }
     - { kernels: ["6.1", "6.12", "6.18", "7.2"], arches: [aarch64], topologies: [hole], icount: true, suites: [cost] }
+    - *coarse
     - { topologies: [hole], suites: *slow }
     - { kernels: ["5.10", "7.2"], topologies: [hole], suites: [perf-5.10, perf-6.1] }
 

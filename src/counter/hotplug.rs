@@ -96,7 +96,8 @@ pub(super) fn open_on(
 /// The last time at which nothing was being missed on a CPU, and why.
 #[derive(Clone, Copy)]
 enum Seen {
-    Offline(Instant),
+    /// With the generation of the events that stopped when the CPU went, if it had any.
+    Offline(Instant, Option<u64>),
     Counting(Instant, Pulse),
     WithoutEvents,
 }
@@ -111,8 +112,22 @@ impl Seen {
                 let counted = Duration::from_nanos(now.enabled.saturating_sub(then.enabled));
                 Some(at.elapsed().saturating_sub(counted))
             }
-            (Self::Offline(at) | Self::Counting(at, _), _) => Some(at.elapsed()),
+            (Self::Offline(at, _) | Self::Counting(at, _), _) => Some(at.elapsed()),
         }
+    }
+
+    fn then_offline(self, now: Instant) -> Self {
+        let stopped = match self {
+            Self::Offline(_, stopped) => stopped,
+            Self::Counting(_, pulse) => Some(pulse.generation),
+            Self::WithoutEvents => None,
+        };
+        Self::Offline(now, stopped)
+    }
+
+    /// Whether the events behind `pulse` are known to have stopped with their CPU.
+    fn saw_the_end_of(self, pulse: Pulse) -> bool {
+        matches!(self, Self::Offline(_, stopped) if stopped == Some(pulse.generation))
     }
 }
 
@@ -128,7 +143,7 @@ pub(super) struct Tracker {
 
 impl Tracker {
     pub(super) fn new(wanted: CpuSet, sets: usize) -> Self {
-        let start = Seen::Offline(Instant::now());
+        let start = Seen::Offline(Instant::now(), None);
         Self {
             sets: vec![wanted.iter().map(|cpu| (cpu, start)).collect(); sets],
             wanted,
@@ -157,7 +172,7 @@ impl Tracker {
         let unchanged = self.announced.is_empty() && self.countable().is_ok_and(same);
         if unchanged {
             for seen in self.sets.iter_mut().flat_map(BTreeMap::values_mut) {
-                if let Seen::Offline(at) = seen {
+                if let Seen::Offline(at, _) = seen {
                     *at = now;
                 }
             }
@@ -179,7 +194,7 @@ impl Tracker {
                     _ if !online.contains(cpu) => {
                         let came_and_went = self.announced.contains(&cpu);
                         let missed = seen.missed(None).filter(|_| came_and_went);
-                        (missed, Seen::Offline(now))
+                        (missed, seen.then_offline(now))
                     }
                     Some(pulse) => (seen.missed(Some(pulse)), Seen::Counting(now, pulse)),
                     None if matches!(seen, Seen::WithoutEvents) => continue,
@@ -224,9 +239,7 @@ fn revive(
     }
     // Look again: another process may have been here first, or the clock may be coarse.
     let _lock = events.lock()?;
-    let was_counting = |cpu| matches!(seen[&cpu], Seen::Counting(..));
-    let pause = CLOCK_STEP * u32::from(stopped.iter().any(was_counting));
-    for cpu in &find_stopped(events, &stopped, seen, pause)?.0 {
+    for cpu in &find_stopped(events, &stopped, seen, CLOCK_STEP)?.0 {
         if let Opened::Nothing = events.reopen(cpu)? {
             seen.insert(cpu, Seen::WithoutEvents);
         }
@@ -241,11 +254,54 @@ fn find_stopped(
     pause: Duration,
 ) -> Result<(CpuSet, PerCpu<Option<Pulse>>)> {
     let before = events.pulses(cpus)?;
-    thread::sleep(pause);
+    // A CPU that has no live events goes uncounted during the pause.
+    let may_be_alive = |cpu| match before.get(cpu) {
+        Some(&Some(pulse)) => !seen[&cpu].saw_the_end_of(pulse),
+        _ => false,
+    };
+    if cpus.iter().any(may_be_alive) {
+        thread::sleep(pause);
+    }
     let after = events.pulses(cpus)?;
     let stopped = cpus.iter().filter(|&cpu| match after.get(cpu) {
         Some(Some(_)) => before.get(cpu) == after.get(cpu),
         _ => !matches!(seen[&cpu], Seen::WithoutEvents),
     });
     Ok((stopped.collect(), after))
+}
+
+#[cfg(test)]
+mod tests {
+    use rstest::rstest;
+
+    use super::*;
+
+    /// Live events of the second generation, on a clock that moves in jiffies.
+    struct Coarse(Instant);
+
+    impl CpuEvents for Coarse {
+        fn pulses(&mut self, cpus: &CpuSet) -> Result<PerCpu<Option<Pulse>>> {
+            let jiffies = u64::try_from(self.0.elapsed().as_millis() / 10).unwrap();
+            let pulse = Pulse {
+                enabled: jiffies * 10_000_000,
+                generation: 2,
+            };
+            Ok(PerCpu::from_fn(cpus, |_| Some(pulse)))
+        }
+
+        fn reopen(&mut self, _: CpuId) -> Result<Opened> {
+            panic!("live events were replaced")
+        }
+    }
+
+    #[rstest]
+    #[case::never_seen(None)]
+    #[case::reopened_by_another_user(Some(1))]
+    fn live_events_on_a_coarse_clock_are_kept(#[case] stopped: Option<u64>) {
+        let online: CpuSet = "3".parse().unwrap();
+        let offline = Seen::Offline(Instant::now(), stopped);
+        let mut seen = online.iter().map(|cpu| (cpu, offline)).collect();
+        let pulses = revive(&mut Coarse(Instant::now()), &online, &mut seen).unwrap();
+        assert!(matches!(pulses.values().next(), Some(Some(_))));
+    }
 }
