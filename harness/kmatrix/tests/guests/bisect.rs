@@ -11,6 +11,11 @@ use crate::support::{self, Project, Ran, eventually, kill, text};
 const SUITE: &str = "suites:\n  check: { command: [./check.sh] }";
 const PASS: &str = "#!/bin/sh\nexit 0\n";
 const FAIL: &str = "#!/bin/sh\necho planted; exit 1\n";
+const MANIFEST: &str = "[package]\nname = 'tiny'\nedition = '2024'\n[workspace]\n";
+
+fn absent_kernel() -> String {
+    format!("file:///no/such/kernel#sha256={}", "0".repeat(64))
+}
 
 /// A project in git. Each commit is tagged with its subject.
 struct History(Project);
@@ -277,10 +282,7 @@ fn a_repeat_that_cannot_tell_is_no_failure() {
 #[test]
 fn a_sweep_lists_every_flip_and_cargo_builds_apart_from_the_user() {
     let history = History::new("suites:\n  unit: { cargo: { lib: true } }");
-    history.0.write(
-        "Cargo.toml",
-        "[package]\nname = 'tiny'\nedition = '2024'\n[workspace]\n",
-    );
+    history.0.write("Cargo.toml", MANIFEST);
     for (name, sum) in [("c0", 4), ("c1", 5), ("c2", 4)] {
         let test = format!("#[test] fn adds() {{ assert_eq!(2 + 2, {sum}); }}");
         history.commit(name, &[("src/lib.rs", &test)]);
@@ -351,7 +353,7 @@ fn an_interrupted_search_resumes_at_the_step_that_was_cut_short() {
 #[test]
 fn only_the_kernels_that_are_tried_are_fetched() {
     // With this list and these verdicts, the search has no reason to try the URL.
-    let never = format!("file:///no/such/kernel#sha256={}", "0".repeat(64));
+    let never = absent_kernel();
     let search =
         format!("bisect --kernels 5.10,{never},6.1,6.12 -- sh -c '! uname -r | grep ^6.12'");
     let ran = Project::empty().run(&search).exits(0);
@@ -361,14 +363,13 @@ fn only_the_kernels_that_are_tried_are_fetched() {
 #[test]
 fn a_search_over_kernels_does_not_resume_with_an_edited_untracked_test() {
     let history = History::new("suites:\n  unit: { cargo: { lib: true } }");
-    let manifest = "[package]\nname = 'tiny'\nedition = '2024'\n[workspace]\n";
-    history.commit("c0", &[("Cargo.toml", manifest)]);
+    history.commit("c0", &[("Cargo.toml", MANIFEST)]);
     let test = r#"#[test] fn is_old() {
         assert!(std::fs::read("/proc/sys/kernel/osrelease").unwrap().starts_with(b"5."));
     }"#;
     history.0.write("src/lib.rs", test);
     // The fourth step needs the kernel that cannot be fetched, which leaves the search unfinished.
-    let absent = format!("file:///no/such/kernel#sha256={}", "0".repeat(64));
+    let absent = absent_kernel();
     let search = format!("--kernels 5.10,{absent},6.1,6.12 --suite unit");
     history.bisect(&search).exits(125);
     assert_eq!(history.steps().len(), 3);
