@@ -1,12 +1,13 @@
 //! The replay, judged by a recording of it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bpfperf::sched::{Event, Replay, Tasks, What};
 
+use crate::handmade::{Handmade, Layout};
 use crate::support::guest;
-use crate::workloads::ring;
+use crate::workloads::{fault_code_in, ring};
 use crate::{events, fixtures, record, wakeups};
 
 fn cpu_times(events: &[Event], tasks: &Tasks) -> BTreeMap<u32, u64> {
@@ -64,4 +65,25 @@ fn has_the_wakeups_and_the_cpu_time_of_the_original() {
             replayed[&tid]
         );
     }
+}
+
+#[test]
+fn threads_start_and_end_without_waking_each_other() {
+    const TASKS: u64 = 300;
+    guest();
+    fault_code_in();
+    let mut strangers = Handmade::new(Layout::default());
+    for task in 1..=TASKS {
+        strangers.charge((task, 0, task), 1);
+    }
+    let replay = Replay::read(strangers.save().path()).unwrap();
+    let (again, outcome) = record(|| replay.run(Duration::MAX).unwrap());
+
+    let threads = outcome.tasks.iter().map(|task| task.replayed_tid.unwrap());
+    let threads: BTreeSet<_> = threads.collect();
+    assert_eq!(threads.len() as u64, TASKS);
+    let (events, tasks) = events(&again.path);
+    let mut among_them = wakeups(&events, &tasks);
+    among_them.retain(|(by, task), _| threads.contains(by) && threads.contains(task));
+    assert_eq!(among_them, BTreeMap::new());
 }

@@ -10,7 +10,7 @@ use std::{fs, thread};
 use bpfperf::cpu::CpuId;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::support::pin_to;
+use crate::support::{eventually, pin_to};
 
 pub fn tid() -> u32 {
     rustix::thread::gettid().as_raw_pid().cast_unsigned()
@@ -29,11 +29,15 @@ pub fn burn(time: Duration) {
     }
 }
 
+/// Two threads that fault on the same page of code would wake each other over its lock.
+pub fn fault_code_in() {
+    rustix::mm::mlockall(rustix::mm::MlockAllFlags::CURRENT).unwrap();
+}
+
 /// One thread for each of `cpus` passes a token to the next, `laps` times around, and computes for
 /// `work` at each turn. Each wakes its successor exactly `laps` times. Returns their ids.
 pub fn ring(cpus: &[CpuId], laps: usize, work: Duration) -> Vec<u32> {
-    // Two threads that fault on the same page of code would wake each other over its lock.
-    rustix::mm::mlockall(rustix::mm::MlockAllFlags::CURRENT).unwrap();
+    fault_code_in();
     let pipes: Vec<_> = cpus.iter().map(|_| pipe().unwrap()).collect();
     let gates: Vec<_> = cpus.iter().map(|_| mpsc::channel::<fs::File>()).collect();
     thread::scope(|scope| {
@@ -73,9 +77,12 @@ pub fn ring(cpus: &[CpuId], laps: usize, work: Duration) -> Vec<u32> {
         for (_, _, reports, _) in &members {
             reports.recv().unwrap();
         }
-        for (_, opener, _, handle) in members {
+        for (tid, opener, _, handle) in members {
             drop(opener);
             handle.join().unwrap();
+            // A joined thread has yet to take the address space's lock one last time.
+            let task = format!("/proc/self/task/{tid}");
+            eventually("the thread is gone", || !fs::exists(&task).unwrap());
         }
         tids
     })

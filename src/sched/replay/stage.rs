@@ -28,6 +28,7 @@ use crate::error::{Context, Result};
 /// Beyond this, the tasks with the least CPU time get no thread.
 const MAX_THREADS: u64 = 8192;
 const STACK_BYTES: usize = 128 << 10;
+const SHORTEST_NAP: Duration = Duration::from_micros(20);
 /// How long a thread sleeps at most before it looks whether time is up.
 const LONGEST_NAP: Duration = Duration::from_millis(100);
 
@@ -51,15 +52,24 @@ impl Seat {
         let _ = retry_on_intr(|| rustix::io::read(&self.bell, &mut [0; 8]));
     }
 
+    /// The letter of the thread's state, while there is a thread.
+    fn state(&self) -> Option<u8> {
+        // `TID (NAME) STATE`, and then numbers.
+        let mut start = [0; 40];
+        self.status.get()?.read_at(&mut start, 0).ok()?;
+        let name_end = start.iter().rposition(|&byte| byte == b')')?;
+        start.get(name_end + 2).copied()
+    }
+
     fn is_asleep_at(&self, meeting: u64) -> bool {
-        self.waiting_at.load(SeqCst) == meeting
-            && self.status.get().is_some_and(|status| {
-                // `TID (NAME) STATE`, and then numbers.
-                let mut start = [0; 40];
-                let _ = status.read_at(&mut start, 0);
-                let name_end = start.iter().rposition(|&byte| byte == b')');
-                name_end.and_then(|end| start.get(end + 2)) == Some(&b'S')
-            })
+        self.waiting_at.load(SeqCst) == meeting && self.state() == Some(b'S')
+    }
+
+    /// Waits until the thread is asleep or gone, and so past any use of the address space's lock.
+    fn wait_for_rest(&self) {
+        while matches!(self.state(), Some(b'R' | b'D')) {
+            thread::sleep(SHORTEST_NAP);
+        }
     }
 }
 
@@ -96,7 +106,7 @@ impl Stage {
 
     /// Returns whether the other thread was woken.
     fn wake(&self, other: &Seat, meeting: u64) -> bool {
-        let (mut yields, mut nap) = (0..4, Duration::from_micros(20));
+        let (mut yields, mut nap) = (0..4, SHORTEST_NAP);
         while !other.is_asleep_at(meeting) {
             if !self.is_open() {
                 return false;
@@ -185,6 +195,7 @@ impl Stage {
             done
         })?;
         let status = is_ready.recv().map_err(io::Error::other).flatten();
+        seat.wait_for_rest();
         if status.is_err() {
             self.stop.store(true, SeqCst);
             dismiss(seat, &handle);
@@ -268,6 +279,8 @@ pub(super) fn perform(script: &Script, time_limit: Duration) -> Result<ReplayOut
             let done = handle
                 .join()
                 .unwrap_or_else(|p| std::panic::resume_unwind(p));
+            // The kernel lets a joiner go before the thread has left the address space.
+            seat.wait_for_rest();
             let task = &mut outcome.tasks[index];
             task.replayed_tid = Some(done.tid);
             (task.replayed_cpu_ns, task.replayed_wakeups) = (done.cpu_ns, done.wakeups);
