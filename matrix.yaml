@@ -20,6 +20,10 @@ suites:
   coarse-clock: { cargo: { test: coarse_clock, libraries: *libbpf } }
   perf-stat: { cargo: { test: perf_stat, libraries: *libbpf }, packages: [trixie/linux-perf] }
   perf-6.12: { cargo: { test: perf_files, libraries: *libbpf }, packages: [trixie/linux-perf] }
+  perf-daily: { cargo: { test: perf_daily, libraries: *libbpf }, packages: [trixie/linux-perf] }
+  python:
+    pytest: { paths: [python/tests], wheel: python, libraries: [libelf-dev, libelf1, zlib1g-dev, zlib1g] }
+    packages: [libelf1t64, zlib1g]
   perf-exchange: { cargo: { test: perf_exchange, libraries: *libbpf }, packages: [bookworm/linux-perf] }
   perf-modes: { cargo: { test: perf_modes, libraries: *libbpf }, packages: [trixie/linux-perf] }
   perf-6.1: { cargo: { test: perf_files, libraries: *libbpf }, packages: [bookworm/linux-perf] }
@@ -42,6 +46,7 @@ profiles:
     - { kernels: ["5.10", "6.12", "7.2"], arches: [x86_64], topologies: [hole], suites: &slow [loader-cli, perf-stat, perf-6.12] }
     - { kernels: ["6.1", "6.18"], arches: [aarch64], topologies: [hole], suites: *slow }
     - { kernels: ["6.12"], arches: [aarch64], topologies: [hole], suites: [perf-modes] }
+    - { kernels: ["6.12"], topologies: [hole], suites: [perf-daily, python] }
   ci:
     # The oldest and the newest kernel each run all of these on one architecture.
     - { kernels: ["5.10"], arches: [x86_64], topologies: [hole], suites: *core }
@@ -58,7 +63,7 @@ profiles:
     - { kernels: ["6.1", "6.12", "6.18", "7.2"], arches: [aarch64], topologies: [hole], icount: true, suites: [cost] }
     - *coarse
     - { topologies: [hole], suites: *slow }
-    - { kernels: ["6.12", "7.2"], topologies: [hole], suites: [perf-modes] }
+    - { kernels: ["6.12", "7.2"], topologies: [hole], suites: [perf-modes, perf-daily, python] }
     - { kernels: ["5.10", "7.2"], topologies: [hole], suites: [perf-5.10, perf-6.1] }
     - { kernels: ["6.12"], arches: [x86_64], topologies: [equal], suites: [verify-debian] }
     - { kernels: ["5.10", "7.2"], topologies: [hole], suites: [loader-limits] }

@@ -58,7 +58,7 @@ fn threads_of(pid: u32) -> Result<Vec<u32>> {
     Ok(entries.flatten().filter_map(tid).collect())
 }
 
-fn process_of(tid: u32, kind: &str) -> Result<u32> {
+pub(crate) fn process_of(tid: u32, kind: &str) -> Result<u32> {
     let missing = || Error::invalid(format!("there is no {kind} {tid}"));
     let status = match fs::read(format!("/proc/{tid}/status")) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(missing()),

@@ -18,7 +18,7 @@ pub struct Count {
 #[derive(Clone, Debug)]
 enum Parts {
     Cpus(PerCpu<Raw>),
-    Tasks(Vec<Raw>),
+    Tasks(Vec<(u32, Raw)>),
 }
 
 impl Count {
@@ -27,7 +27,7 @@ impl Count {
         Self { request, parts }
     }
 
-    pub(super) fn per_task(request: &EventRequest, totals: Vec<Raw>) -> Self {
+    pub(super) fn per_task(request: &EventRequest, totals: Vec<(u32, Raw)>) -> Self {
         let (request, parts) = (request.clone(), Parts::Tasks(totals));
         Self { request, parts }
     }
@@ -38,7 +38,7 @@ impl Count {
         let parts = match (&self.parts, &other.parts) {
             (Parts::Cpus(a), Parts::Cpus(b)) => Parts::Cpus(a.combine(b, raw)),
             (Parts::Tasks(a), Parts::Tasks(b)) => {
-                Parts::Tasks(a.iter().zip(b).map(|(&a, &b)| raw(a, b)).collect())
+                Parts::Tasks(a.iter().zip(b).map(|(a, b)| (a.0, raw(a.1, b.1))).collect())
             }
             (parts, _) => parts.clone(),
         };
@@ -55,12 +55,36 @@ impl Count {
     pub fn total(&self) -> Amount {
         match &self.parts {
             Parts::Cpus(totals) => self.on_cpus(&totals.iter().map(|(cpu, _)| cpu).collect()),
-            Parts::Tasks(tasks) => {
-                // Time in which no event ran may have been spent on a core that lacks it.
-                let elsewhere = tasks.iter().any(|task| task.running < task.enabled);
-                let unseen = tasks.iter().all(|task| task.enabled == 0);
-                Amount::of(tasks, self.request.refused && (elsewhere || unseen))
-            }
+            Parts::Tasks(tasks) => self.of_tasks(tasks),
+        }
+    }
+
+    fn of_tasks(&self, tasks: &[(u32, Raw)]) -> Amount {
+        let tasks: Vec<_> = tasks.iter().map(|task| task.1).collect();
+        // Time in which no event ran may have been spent on a core that lacks it.
+        let elsewhere = tasks.iter().any(|task| task.running < task.enabled);
+        let unseen = tasks.iter().all(|task| task.enabled == 0);
+        Amount::of(&tasks, self.request.refused && (elsewhere || unseen))
+    }
+
+    /// The threads that existed when a direct counter of tasks was opened. Other counters have none.
+    pub fn threads(&self) -> impl Iterator<Item = u32> {
+        self.tasks().iter().map(|task| task.0)
+    }
+
+    /// The count of one of the [`threads`](Self::threads), with the tasks that it has started since.
+    pub fn of_thread(&self, tid: u32) -> Option<Amount> {
+        let at = self
+            .tasks()
+            .binary_search_by_key(&tid, |task| task.0)
+            .ok()?;
+        Some(self.of_tasks(&self.tasks()[at..=at]))
+    }
+
+    fn tasks(&self) -> &[(u32, Raw)] {
+        match &self.parts {
+            Parts::Tasks(tasks) => tasks,
+            Parts::Cpus(_) => &[],
         }
     }
 
@@ -304,7 +328,7 @@ mod tests {
         #[case] expected: Value,
     ) {
         let events: Vec<_> = events.iter().map(|&event| Raw::new(event, 0)).collect();
-        let count = Count::per_task(&request(lacking), vec![Raw::over_cores(&events)]);
+        let count = Count::per_task(&request(lacking), vec![(1, Raw::over_cores(&events))]);
         assert_eq!(count.total().value, expected);
     }
 }

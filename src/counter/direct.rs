@@ -78,12 +78,13 @@ impl OnTasks {
         let tids = crate::scope::threads(scope)?;
         let execs = Execs::watch(scope, &tids);
         for tid in tids {
+            let mut leaders = request::Leaders::new();
             let open = |request: &mut EventRequest| {
                 let mut attr = request.event.counting_attr();
                 attr.set_disabled(1);
                 attr.set_inherit(matches!(scope, Scope::Processes(_)).into());
                 attr.set_enable_on_exec(from_exec.into());
-                request.open_for_thread(attr, tid)
+                request.open_for_thread(attr, tid, &mut leaders)
             };
             match requests.iter_mut().map(open).collect::<Result<_>>() {
                 Err(ended) if ended.errno() == Some(libc::ESRCH) => {}
@@ -132,7 +133,12 @@ impl Backend for OnTasks {
             .iter()
             .flat_map(|thread| &thread.events)
             .flatten();
-        events.try_for_each(|e| if enabled { e.enable() } else { e.disable() })?;
+        // A group runs while its leader does, so that starts last and stops first.
+        if enabled {
+            events.rev().try_for_each(PerfEvent::enable)?;
+        } else {
+            events.try_for_each(PerfEvent::disable)?;
+        }
         if !enabled {
             self.look();
         }
@@ -145,7 +151,10 @@ impl Backend for OnTasks {
             self.look();
         }
         let counts = self.requests.iter().enumerate().map(|(index, request)| {
-            let totals = self.threads.iter().map(|thread| thread.total(index));
+            let totals = self
+                .threads
+                .iter()
+                .map(|thread| Ok((thread.tid, thread.total(index)?)));
             Ok(Count::per_task(request, totals.collect::<Result<_>>()?))
         });
         Ok(vec![Row::new("", counts.collect::<Result<_>>()?)])

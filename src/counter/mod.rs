@@ -28,6 +28,7 @@ mod direct;
 mod event_array;
 mod execs;
 mod follower;
+mod monitor;
 mod per_cgroup;
 mod per_program;
 mod program;
@@ -44,14 +45,15 @@ use std::time::Duration;
 pub use self::cgroup::Cgroup;
 pub use self::cost::instructions_per_run;
 pub use self::count::{Amount, Count, Value};
-pub use self::program::Program;
+pub use self::monitor::{Activity, Monitor};
+pub use self::program::{Program, Usage};
 pub use self::reading::{Reading, Row, Runs, Shortfall};
 use crate::cpu::CpuSet;
 pub use crate::cpu::Gap;
 use crate::cpu::hotplug::{CpuEvents, Hotplug};
 use crate::cpu::watcher::Watcher;
 use crate::error::{Error, Result};
-use crate::event::Event;
+use crate::event::{Event, Role};
 pub use crate::scope::Scope;
 
 /// How often an offline CPU is seen to be still offline. It bounds the length given to a gap.
@@ -129,6 +131,18 @@ impl Counter {
     /// [`Value::NotSupported`].
     pub fn open(events: &[Event], target: &Target) -> Result<Self> {
         ensure!(!events.is_empty(), "there are no events to count");
+        for event in events {
+            ensure!(
+                !event.is_uncore()
+                    || matches!(target, Target::Direct(Scope::System | Scope::Cpus(_))),
+                "{event} counts for a whole package, so it can only be counted directly, on CPUs"
+            );
+            ensure!(
+                event.role == Role::Alone
+                    || !matches!(target, Target::Shared(_) | Target::SharedFromExec(_)),
+                "a group cannot be shared, since each shared event is scheduled alone"
+            );
+        }
         let cpus = match target {
             Target::Shared(scope) | Target::Direct(scope) => scope.cpus()?,
             _ => CpuSet::possible()?,

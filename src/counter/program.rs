@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::time::Duration;
 
 use libbpf_rs::{ErrorKind, ProgramType};
 
@@ -23,6 +24,19 @@ pub struct Program {
     kind: u32,
 }
 
+/// The kernel's statistics of a program. Runs and time grow only while those are switched on, as a
+/// [`Monitor`](super::Monitor) does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// How often it ran.
+    pub runs: u64,
+    /// For how long, on all CPUs together.
+    pub time: Duration,
+    /// How often the kernel did not run it, because BPF was running on that CPU already.
+    pub skipped: u64,
+}
+
 impl Program {
     /// The programs that `text` names: a decimal id, a pin's path (which has a `/`), a tag or a
     /// name. Several programs can share a tag or a name. No match is an error.
@@ -35,18 +49,20 @@ impl Program {
         if let (Ok(id), true) = (text.parse(), text.len() < TAG_DIGITS) {
             return Ok(vec![Self::from_id(id)?]);
         }
-        let mut found = Vec::new();
-        for id in sys::bpf::program_ids()? {
-            let program = sys::bpf::program_by_id(id)?
-                .map(Self::from_fd)
-                .transpose()?;
-            found.extend(program.filter(|program| program.is_called(text)));
-        }
+        let mut found = Self::all()?;
+        found.retain(|program| program.is_called(text));
         ensure!(
             !found.is_empty(),
             "no loaded BPF program has the name or tag {text:?}"
         );
         Ok(found)
+    }
+
+    /// Every loaded program, by ascending id.
+    pub fn all() -> Result<Vec<Self>> {
+        let open = |id| sys::bpf::program_by_id(id).transpose();
+        let programs = sys::bpf::program_ids()?.into_iter().filter_map(open);
+        programs.map(|program| Self::from_fd(program?)).collect()
     }
 
     fn is_called(&self, text: &str) -> bool {
@@ -98,6 +114,26 @@ impl Program {
     /// Its main function's full name, or without BTF the name that it was loaded under.
     pub fn name(&self) -> &str {
         self.function.as_ref().unwrap_or(&self.short_name)
+    }
+
+    /// The hash of its instructions.
+    pub fn tag(&self) -> &str {
+        &self.tag
+    }
+
+    /// libbpf's name for its type, such as `xdp`.
+    pub fn type_name(&self) -> &'static str {
+        sys::bpf::type_name(self.kind)
+    }
+
+    /// What the kernel has counted of its runs.
+    pub fn usage(&self) -> Result<Usage> {
+        let info = sys::bpf::program_info(self.fd.as_fd()).context("inspect a BPF program")?;
+        Ok(Usage {
+            runs: info.run_cnt,
+            time: Duration::from_nanos(info.run_time_ns),
+            skipped: info.recursion_misses,
+        })
     }
 
     /// The function to attach to, or the reason why there is none.

@@ -31,6 +31,32 @@ pub enum Shortfall {
     DeepCgroup,
 }
 
+impl Shortfall {
+    /// A warning for users, if it arose this many times.
+    pub fn describe(&self, times: u64) -> String {
+        match self {
+            Self::Detached(program) => format!(
+                "{times} tasks and their children were not counted after their exec of {program:?}, \
+             which is set-user-id, set-group-id or unreadable; --bpf-counters counts them"
+            ),
+            Self::UnseenExecs(why) => format!(
+                "a set-user-id program ends its task's count, and not all execs were checked for one: {why}"
+            ),
+            Self::EarlyExits(why) => format!(
+                "tasks are not counted after sched_process_exit, which is before they close their files: {why}"
+            ),
+            Self::LateMove => format!(
+                "after {times} moves between cgroups, a running task may have stayed charged to \
+             its old one until the next timer"
+            ),
+            Self::DeepCgroup => {
+                "tasks that ran more than 64 levels below any of these cgroups were not counted"
+                    .into()
+            }
+        }
+    }
+}
+
 impl Reading {
     /// A row for each program or cgroup, in the order given; otherwise one row.
     pub fn rows(&self) -> &[Row] {

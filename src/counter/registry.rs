@@ -148,7 +148,8 @@ impl Registry {
     }
 
     pub(super) fn find(&self, event: &Event) -> Result<Option<Leader>> {
-        let entry = self.map.as_ref().map(|map| map.get(event.identity()));
+        let key = event.identity()?;
+        let entry = self.map.as_ref().map(|map| map.get(key));
         let Some(entry @ [_, program, events, gauges]) = entry.transpose()?.flatten() else {
             return Ok(None);
         };
@@ -170,7 +171,7 @@ impl Registry {
         let gauges = id(leader.array.gauges.as_fd()).context(action)?;
         let map = self.map.take().map_or_else(create_pin, Ok)?;
         let entry = [link.id, link.prog_id, events, gauges];
-        self.map.insert(map).set(event.identity(), entry)
+        self.map.insert(map).set(event.identity()?, entry)
     }
 }
 

@@ -9,49 +9,92 @@
 //! # Ok::<(), bpfperf::Error>(())
 //! ```
 
+mod available;
 pub(crate) mod names;
 mod open;
+mod parse;
 pub(crate) mod pmu;
+mod terms;
 pub(crate) mod tracefs;
 
+use std::ffi::CString;
 use std::os::fd::AsFd;
-use std::str::FromStr;
 
 use perf_event_open_sys::bindings as abi;
 pub(crate) use perf_event_open_sys::bindings::perf_event_attr as Attr;
 
+pub use self::available::Kind;
 pub(crate) use self::open::{Scope, require_armed_kprobes};
+use self::terms::Selection;
+use crate::cpu::CpuId;
 use crate::error::{Error, Result};
 pub(crate) use crate::sys::perf::PerfEvent;
 
-/// Something that the kernel can count: a hardware, cache, software, raw or tracepoint event.
+/// Something that the kernel can count: a hardware, cache, software, raw or tracepoint event, or
+/// one of a named PMU.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, derive_more::Display)]
 #[display("{name}")]
 pub struct Event {
     name: String,
-    kind: u32,
-    config: u64,
+    selection: Selection,
     modifiers: Modifiers,
+    pub(crate) role: Role,
+    filter: Option<CString>,
+}
+
+/// An event's place in a group, whose events have hardware counters at the same times.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Role {
+    Alone,
+    Leader,
+    /// It belongs to the nearest leader before it in the list.
+    Member,
 }
 
 impl Event {
-    /// Parses what `perf stat -e` takes: events apart by commas. `*` and `?` in a tracepoint's name
-    /// stand for every tracepoint that matches.
-    pub fn parse_list(list: &str) -> Result<Vec<Self>> {
-        let mut events = Vec::new();
-        for text in list.split(',').map(str::trim) {
-            let mut parts = text.splitn(3, ':');
-            match (parts.next(), parts.next()) {
-                (Some(system), Some(name)) if text.contains(['*', '?']) => {
-                    let suffix = parts.next().map(|m| format!(":{m}")).unwrap_or_default();
-                    for found in tracefs::matching(system, name)? {
-                        events.push(format!("{found}{suffix}").parse()?);
-                    }
-                }
-                _ => events.push(text.parse()?),
-            }
+    /// The same tracepoint, which fires only where `expression` holds, such as `fd == 1 && count > 64`.
+    /// The kernel checks the expression when the event is opened.
+    pub fn with_filter(mut self, expression: &str) -> Result<Self> {
+        ensure!(
+            self.tracepoint().is_some(),
+            "a filter is for tracepoints, and {self} is none"
+        );
+        let whole = match &self.filter {
+            Some(earlier) => format!("({}) && ({expression})", earlier.to_string_lossy()),
+            None => expression.to_owned(),
+        };
+        self.filter =
+            Some(CString::new(whole).map_err(|_| Error::invalid("a filter holds a NUL"))?);
+        Ok(self)
+    }
+
+    /// The event for user mode alone, unless it names its modes or is a tracepoint.
+    pub fn in_user_mode(&self) -> Result<Self> {
+        let is_chosen = self.tracepoint().is_some() || self.modifiers.0.contains(['u', 'k', 'h']);
+        self.clone().modified(if is_chosen { "" } else { "u" })
+    }
+
+    /// The factor that turns a count into a unit, and that unit, where sysfs gives them.
+    pub fn unit(&self) -> Option<(f64, &str)> {
+        let Selection { scale, unit, .. } = &self.selection;
+        (scale.is_some() || !unit.is_empty()).then(|| (scale.map_or(1.0, f64::from_bits), &**unit))
+    }
+
+    /// Whether it counts for a whole package, as a memory controller does, and cannot follow a task.
+    pub fn is_uncore(&self) -> bool {
+        self.selection.is_uncore
+    }
+
+    pub(crate) fn named(self, name: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            ..self
         }
-        Ok(events)
+    }
+
+    /// Whether its PMU wants it opened on `cpu`. On each CPU, a package would be counted many times.
+    pub(crate) fn belongs_on(&self, cpu: CpuId) -> bool {
+        (self.selection.cpus.as_ref()).is_none_or(|cpus| cpus.contains(cpu))
     }
 
     /// The name as it was written, with its modifiers.
@@ -66,24 +109,31 @@ impl Event {
     }
 
     pub(crate) fn is_software(&self, config: u32) -> bool {
-        (self.kind, self.config) == (abi::PERF_TYPE_SOFTWARE, config.into())
+        (self.selection.kind, self.selection.configs[0]) == (abi::PERF_TYPE_SOFTWARE, config.into())
     }
 
-    /// Whether a CPU's performance monitoring unit counts this.
+    /// Whether any type of core may count this, each with its own performance monitoring unit.
     pub(crate) fn is_hardware(&self) -> bool {
-        ![abi::PERF_TYPE_SOFTWARE, abi::PERF_TYPE_TRACEPOINT].contains(&self.kind)
+        let kinds = [
+            abi::PERF_TYPE_HARDWARE,
+            abi::PERF_TYPE_HW_CACHE,
+            abi::PERF_TYPE_RAW,
+        ];
+        kinds.contains(&self.selection.kind) && self.selection.cpus.is_none()
     }
 
     /// A tracepoint's system and name.
     pub fn tracepoint(&self) -> Option<(&str, &str)> {
         let mut parts = self.name.split(':');
         let names = parts.next().zip(parts.next());
-        names.filter(|_| self.kind == abi::PERF_TYPE_TRACEPOINT)
+        names.filter(|_| self.selection.kind == abi::PERF_TYPE_TRACEPOINT)
     }
 
     /// An attr that selects this event and nothing more: enabled, counting, no read format.
     pub(crate) fn attr(&self) -> Attr {
-        let mut attr = new_attr(self.kind, self.config);
+        let [config, config1, config2] = self.selection.configs;
+        let mut attr = new_attr(self.selection.kind, config);
+        (attr.config1, attr.config2) = (config1, config2);
         self.modifiers.apply(&mut attr);
         attr
     }
@@ -97,6 +147,22 @@ impl Event {
         }
     }
 
+    /// Opens `attr`, which is made from this event's, with the filter.
+    pub(crate) fn open(
+        &self,
+        attr: &Attr,
+        scope: Scope,
+        leader: Option<&PerfEvent>,
+    ) -> Result<PerfEvent> {
+        let event = PerfEvent::open_in(&self.name, attr, scope, leader)?;
+        if let Some(filter) = &self.filter {
+            event.set_filter(filter).map_err(|error| {
+                Error::invalid(format!("the kernel refuses the filter {filter:?} for {self}: {error}; its fields are in tracefs, in the event's file `format`"))
+            })?;
+        }
+        Ok(event)
+    }
+
     /// Has `program` run at this tracepoint or probe, for every task, while the result is open.
     pub(crate) fn attach(&self, program: impl AsFd) -> Result<PerfEvent> {
         let mut attr = self.attr();
@@ -106,9 +172,14 @@ impl Event {
     }
 
     /// Equal for events that count the same, however they were spelled.
-    pub(crate) fn identity(&self) -> [u64; 3] {
+    pub(crate) fn identity(&self) -> Result<[u64; 3]> {
+        let ([config, 0, 0], None) = (self.selection.configs, &self.filter) else {
+            return Err(Error::unsupported(format!(
+                "sharing {self}, which has a filter or terms beyond config"
+            )));
+        };
         let flags = self.attr()._bitfield_1.get(0, 64);
-        [self.kind.into(), self.config, flags]
+        Ok([self.selection.kind.into(), config, flags])
     }
 }
 
@@ -121,43 +192,8 @@ pub(crate) fn new_attr(kind: u32, config: u64) -> Attr {
     }
 }
 
-impl FromStr for Event {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let text = text.trim();
-        if text.contains(['{', '}', '/']) {
-            bail!(
-                "bad event {text:?}: groups and PMU terms are not supported; \
-                 give names, or rNNN for a raw event"
-            );
-        }
-        let (first, rest) = text.split_once(':').unwrap_or((text, ""));
-        let ((kind, config), letters) = if let Some(code) = names::lookup(first) {
-            (code, rest)
-        } else if rest
-            .chars()
-            .all(|letter| Modifiers::LETTERS.contains(letter))
-        {
-            return Err(names::unknown(first));
-        } else {
-            let (name, letters) = rest.split_once(':').unwrap_or((rest, ""));
-            let id = tracefs::id(first, name)?;
-            ((abi::PERF_TYPE_TRACEPOINT, id), letters)
-        };
-        let modifiers = Modifiers::parse(letters)
-            .map_err(|why| Error::invalid(format!("bad event {text:?}: {why}")))?;
-        Ok(Self {
-            name: text.to_owned(),
-            kind,
-            config,
-            modifiers,
-        })
-    }
-}
-
 /// The letters after an event's name.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct Modifiers(String);
 
 impl Modifiers {
@@ -234,12 +270,35 @@ mod tests {
         assert_eq!(found, excluded);
     }
 
+    #[test]
+    fn a_groups_modifiers_go_to_each_member() {
+        let events = Event::parse_list("cs, {cycles:p, faults}:u,r1").unwrap();
+        let found: Vec<_> = events.iter().map(|e| (e.name(), e.role)).collect();
+        let expected = [
+            ("cs", Role::Alone),
+            ("cycles:pu", Role::Leader),
+            ("faults:u", Role::Member),
+            ("r1", Role::Alone),
+        ];
+        assert_eq!(found, expected);
+    }
+
+    #[rstest]
+    #[case("a,cpu/x=1,y=2/u,{b,cpu/z,w/},c", &["a", "cpu/x=1,y=2/u", "{b,cpu/z,w/}", "c"])]
+    #[case("bpf/f.c,./g.o,/a/b/pins,cs", &["bpf/f.c", "./g.o", "/a/b/pins", "cs"])]
+    fn commas_within_an_item_do_not_split(#[case] list: &str, #[case] items: &[&str]) {
+        assert_eq!(Event::split_list(list), items);
+    }
+
     #[rstest]
     #[case("cylces", "did you mean cycles?")]
     #[case("cylces:u", "did you mean cycles?")]
     #[case("cycles:x", "'x' is no modifier")]
     #[case("cycles,", "empty")]
-    #[case("{cycles,instructions}", "groups")]
+    #[case("{cycles,instructions", "one { and one }")]
+    #[case("{cycles,{cs}}", "one { and one }")]
+    #[case("{cycles,cs}:S", "'S' is no modifier")]
+    #[case("software/config=2", "end with /")]
     #[case("r12345678901234567", "unknown event")]
     fn refusals(#[case] list: &str, #[case] cause: &str) {
         let message = Event::parse_list(list).unwrap_err().to_string();

@@ -82,6 +82,19 @@ pub(crate) fn name_of(kind: u32, config: u64) -> Option<String> {
     all().find_map(|(name, code)| (code == (kind, config)).then_some(name))
 }
 
+/// One name for each hardware, software or cache event.
+pub(super) fn of_kind(kind: u32) -> Vec<String> {
+    let mut seen = std::collections::HashSet::new();
+    let firsts = all().filter(|(_, code)| code.0 == kind && seen.insert(*code));
+    // perf writes L1-dcache-load-misses.
+    let singular = |name: String| {
+        name.replace("ches-m", "ch-m")
+            .replace("loads-m", "load-m")
+            .replace("stores-m", "store-m")
+    };
+    firsts.map(|(name, _)| singular(name)).collect()
+}
+
 pub(super) fn unknown(name: &str) -> Error {
     if name.is_empty() {
         return Error::invalid("an event's name is empty");

@@ -29,12 +29,22 @@ impl PerfEvent {
     /// Opens `attr`; `name` is for messages. An event that this machine lacks is
     /// [`Error::Unsupported`], and an offline CPU is an [`Error::Os`] with `ENODEV`.
     pub(crate) fn open(name: &str, attr: &Attr, scope: Scope) -> Result<Self> {
+        Self::open_in(name, attr, scope, None)
+    }
+
+    /// As [`open`](Self::open), in the group of `leader`.
+    pub(super) fn open_in(
+        name: &str,
+        attr: &Attr,
+        scope: Scope,
+        leader: Option<&Self>,
+    ) -> Result<Self> {
         let (pid, cpu) = match scope {
             Scope::Cpu(cpu) => (u32::MAX, cpu.get()),
             Scope::Task(tid) => (tid, u32::MAX),
             Scope::TaskOnCpu(tid, cpu) => (tid, cpu.get()),
         };
-        let open = |attr| sys::perf::open(attr, pid.cast_signed(), cpu.cast_signed());
+        let open = |attr| sys::perf::open(attr, pid.cast_signed(), cpu.cast_signed(), leader);
         // Some PMUs cannot tell guests apart. As in perf, that matters only if it was asked for.
         let asked = name
             .split_once(':')

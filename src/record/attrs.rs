@@ -8,11 +8,14 @@ use perf_event_open_sys::bindings as abi;
 use super::file::encode::COMMON_FIELDS;
 use super::file::{Layout, link_register};
 use super::{Options, Rate};
-use crate::event::{Attr, Event, new_attr};
+use crate::error::{Error, Result};
+use crate::event::{Attr, Event, Role, new_attr};
 
 const DEFAULT_FREQUENCY: u64 = 4000;
 /// Enough for a return address above all the registers that an x86-64 function may save.
 const STACK_BYTES: u32 = 64;
+/// A record's size has 16 bits.
+const MAX_STACK_BYTES: u32 = 65_528;
 
 /// The layout of all our records other than samples.
 pub(super) static TRACKING: LazyLock<Layout> = LazyLock::new(|| Layout::of_live(&tracking_attr()));
@@ -33,7 +36,15 @@ pub(super) fn tracking_attr() -> Attr {
     with_common_fields(attr, abi::PERF_SAMPLE_PERIOD)
 }
 
-pub(super) fn sampling_attr(event: &Event, options: &Options) -> Attr {
+pub(super) fn sampling_attr(event: &Event, options: &Options) -> Result<Attr> {
+    ensure!(
+        event.role == Role::Alone,
+        "cannot record a group; give its events without braces"
+    );
+    ensure!(
+        !event.is_uncore(),
+        "cannot record {event}, which counts for a whole package"
+    );
     let tracepoint = event.tracepoint().is_some();
     let (by_frequency, amount) = match options.rate {
         Some(Rate::Period(period)) => (false, period.get()),
@@ -53,7 +64,25 @@ pub(super) fn sampling_attr(event: &Event, options: &Options) -> Attr {
     let mut attr = with_common_fields(event.attr(), fields.iter().sum());
     attr.__bindgen_anon_1.sample_period = amount;
     attr.set_freq(by_frequency.into());
-    if let Some(link) = link_register(std::env::consts::ARCH)
+    if let Some(bytes) = options.stack_bytes.filter(|_| options.call_chains) {
+        ensure!(
+            (1..=MAX_STACK_BYTES).contains(&bytes),
+            "the copy of a stack has from 1 to {MAX_STACK_BYTES} bytes"
+        );
+        // All that perf asks for, so that it can unwind these too. x86-64 has no ds, es, fs and gs.
+        attr.sample_regs_user = match std::env::consts::ARCH {
+            "x86_64" => 0xff_0fff,
+            "aarch64" => (1 << 33) - 1,
+            other => return Err(Error::unsupported(format!("DWARF call chains on {other}"))),
+        };
+        attr.sample_type |= u64::from(abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER);
+        attr.sample_stack_user = bytes.next_multiple_of(8);
+        attr.set_exclude_callchain_user(1);
+        if let Some(link) = link_register(std::env::consts::ARCH) {
+            attr.sample_type |= u64::from(abi::PERF_SAMPLE_REGS_INTR);
+            attr.sample_regs_intr = 1 << link;
+        }
+    } else if let Some(link) = link_register(std::env::consts::ARCH)
         && options.call_chains
     {
         // The caller of a function that has no frame is only in the link register.
@@ -65,7 +94,7 @@ pub(super) fn sampling_attr(event: &Event, options: &Options) -> Attr {
         attr.sample_type |= u64::from(abi::PERF_SAMPLE_STACK_USER);
         attr.sample_stack_user = STACK_BYTES;
     }
-    attr
+    Ok(attr)
 }
 
 /// The kernel lowers this by itself when sampling takes too long.

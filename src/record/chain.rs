@@ -1,54 +1,92 @@
 //! From a sample's call chain to the functions on its stack.
 
-use super::Place;
+use super::Site;
 use super::file::{Extras, Frame, Mapping, Metadata, Mode, Sample};
 use super::resolver::Resolver;
 use super::symbols::ADDRESS_BITS;
+use super::symbols::dwarf::Walk;
 
-/// The sampled place, then its callers.
-pub(super) fn places(
-    sample: &Sample<'_>,
-    extras: Extras<'_>,
-    pid: u32,
-    resolver: &mut Resolver,
-    metadata: &Metadata,
-) -> Vec<Place> {
-    let mut chain = sample.call_chain().peekable();
-    let has_chain = chain.peek().is_some();
-    // A chain starts with the sampled address, unless it leaves out the kernel's part.
-    chain.next_if(|first| first.mode == sample.at.mode);
-    // ppc64 puts 0 for an address that it doubts.
-    let chain: Vec<_> = [sample.at]
-        .into_iter()
-        .chain(chain.filter(|frame| frame.address != 0))
-        .collect();
+/// No copy of a stack holds more frames, so a longer walk goes in circles.
+const MAX_STEPS: u64 = 8192;
 
-    // Reading unwind tables is slow, and of no use without the caller's address or a chain that lists it.
-    let can_mend = extras.user_link.is_some()
-        || extras.user_stack.is_some()
-        || matches!(metadata.arch.as_deref(), Some("ppc64le" | "riscv64"));
-    let mut frames = Vec::new();
-    for part in chain.chunk_by(|a, b| a.mode == b.mode) {
-        // The first address in each mode is where the CPU was. The others are return addresses.
-        let (at, mut addresses) = (part[0], part.iter().map(|frame| frame.address).collect());
-        match at.mode {
-            Mode::User if has_chain && can_mend => mend_user(&mut addresses, extras, pid, resolver),
-            Mode::Kernel if has_chain => mend_kernel(&mut addresses, extras, resolver, metadata),
-            _ => {}
+/// One sample's stack. The lists keep their memory for the next.
+#[derive(Default)]
+pub(super) struct Chain {
+    /// The sampled place, then its callers.
+    pub(super) sites: Vec<Site>,
+    /// How many stacks so far were deeper than their copies.
+    pub(super) cut_short: u64,
+    frames: Vec<Frame>,
+    addresses: Vec<u64>,
+}
+
+impl Chain {
+    pub(super) fn fill(
+        &mut self,
+        sample: &Sample<'_>,
+        (extras, walk): (Extras<'_>, Option<Walk<'_>>),
+        pid: u32,
+        resolver: &mut Resolver,
+        metadata: &Metadata,
+    ) {
+        let Self {
+            sites,
+            frames,
+            addresses,
+            ..
+        } = self;
+        let mut chain = sample.call_chain().peekable();
+        let has_chain = chain.peek().is_some();
+        // A chain starts with the sampled address, unless it leaves out the kernel's part.
+        chain.next_if(|first| first.mode == sample.at.mode);
+        frames.clear();
+        frames.push(sample.at);
+        // ppc64 puts 0 for an address that it doubts.
+        frames
+            .extend(chain.filter(|frame| {
+                frame.address != 0 && (walk.is_none() || frame.mode != Mode::User)
+            }));
+
+        // Reading unwind tables is slow, and of no use without the caller's address or a chain that lists it.
+        let can_mend = walk.is_none()
+            && (extras.user_link.is_some()
+                || extras.user_stack.is_some()
+                || matches!(metadata.arch.as_deref(), Some("ppc64le" | "riscv64")));
+        if let Some(mut walk) = walk {
+            frames.extend(
+                (sample.at.mode != Mode::User).then(|| Frame::new(walk.address, Mode::User)),
+            );
+            while walk.steps < MAX_STEPS
+                && let Some(caller) = resolver.step(pid, &mut walk)
+            {
+                frames.push(Frame::new(caller, Mode::User));
+            }
+            self.cut_short += u64::from(walk.ran_out && extras.is_stack_longer);
         }
-        frames.push(at);
-        frames.extend(
-            addresses[1..]
-                .iter()
-                .map(|&address| call_site(address, at.mode)),
-        );
+        sites.clear();
+        for part in frames.chunk_by(|a, b| a.mode == b.mode) {
+            let at = part[0];
+            addresses.clear();
+            addresses.extend(part.iter().map(|frame| frame.address));
+            match at.mode {
+                Mode::User if has_chain && can_mend => mend_user(addresses, extras, pid, resolver),
+                Mode::Kernel if has_chain => mend_kernel(addresses, extras, resolver, metadata),
+                _ => {}
+            }
+            // The first address in each mode is where the CPU was. The others are return addresses.
+            sites.push(resolver.site(pid, at, metadata));
+            sites.extend(addresses[1..].iter().map(|&address| {
+                let site = resolver.site(pid, call_site(address, at.mode), metadata);
+                let (offset, in_file) = (site.offset.wrapping_add(1), site.in_file.wrapping_add(1));
+                Site {
+                    address,
+                    offset,
+                    in_file,
+                    ..site
+                }
+            }));
+        }
     }
-    let place = |frame: Frame| Place {
-        kernel: frame.kernel,
-        mode: frame.mode,
-        location: resolver.locate(pid, frame, metadata),
-    };
-    frames.into_iter().map(place).collect()
 }
 
 fn mend_user(chain: &mut Vec<u64>, extras: Extras<'_>, pid: u32, resolver: &mut Resolver) {
@@ -71,9 +109,12 @@ fn mend_kernel(
     let at = Frame::new(chain[0], Mode::Kernel);
     let mut is_elsewhere = |link| {
         let mut function = |frame| {
-            resolver
-                .locate(Mapping::KERNEL_PID, frame, metadata)?
+            let site = resolver.site(Mapping::KERNEL_PID, frame, metadata);
+            resolver.places[site.place]
+                .location
+                .as_ref()?
                 .symbol
+                .clone()
         };
         Some(function(at)? != function(call_site(link, at.mode))?)
     };

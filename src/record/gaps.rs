@@ -18,6 +18,8 @@ use crate::sys::{clock, nanoseconds};
 pub(super) struct Gaps {
     pub(super) hotplug: Hotplug,
     target: Target,
+    /// The processes whose descendants are recorded, unless all are.
+    roots: Vec<u32>,
     mappings: bool,
     /// When the CPUs were last looked at.
     checked: Instant,
@@ -34,6 +36,7 @@ impl Gaps {
         Ok(Self {
             hotplug,
             target: options.target,
+            roots: options.processes(),
             mappings: options.mappings,
             checked,
             failed: sources.failed.iter().map(|cpu| (cpu, checked)).collect(),
@@ -94,7 +97,10 @@ impl Gaps {
     fn describe_tasks(&self, cpus: &CpuSet, processor: &mut Processor) {
         let is_recorded = |pid| match self.target {
             Target::System => true,
-            Target::Workload(root) => tasks::descends_from(pid, root),
+            _ => self
+                .roots
+                .iter()
+                .any(|&root| tasks::descends_from(pid, root)),
         };
         let all = tasks::processes().into_iter();
         let ours = tasks::proc_is_ours();

@@ -14,6 +14,8 @@ pub enum Target {
     /// A held [`Workload`](crate::workload::Workload) with this process id, from its exec on,
     /// and all its descendants.
     Workload(u32),
+    /// The running tasks in [`Options::pids`] and [`Options::tids`].
+    Tasks,
 }
 
 /// How often to sample.
@@ -34,12 +36,22 @@ pub struct Options {
     pub events: Vec<Event>,
     /// Whose events.
     pub target: Target,
+    /// For [`Target::Tasks`]: these processes, with the threads and descendants that they start.
+    pub pids: Vec<u32>,
+    /// For [`Target::Tasks`]: these threads alone.
+    pub tids: Vec<u32>,
     /// On which CPUs. By default all, including those that come online later.
     pub cpus: Option<CpuSet>,
     /// By default every firing of a tracepoint, and other events at 4000 Hz.
     pub rate: Option<Rate>,
     /// Whether samples carry a call chain, from frame pointers.
     pub call_chains: bool,
+    /// With `call_chains`: copy this much of the user stack into each sample, from which a reader finds
+    /// the callers without frame pointers. It is at most 65,528, and only for x86-64 and arm64.
+    pub stack_bytes: Option<u32>,
+    /// Whether the sampled programs are copied to the build-id cache at the end, so that they keep
+    /// their names when they are rebuilt. That is `$PERF_BUILDID_DIR` or `~/.debug`. Off by default.
+    pub cache_builds: bool,
     /// Whether to record where the kernel and the processes have their code, which readers need
     /// in order to name functions. On by default.
     pub mappings: bool,
@@ -56,6 +68,10 @@ impl Options {
         Self {
             events,
             target,
+            pids: Vec::new(),
+            tids: Vec::new(),
+            stack_bytes: None,
+            cache_builds: false,
             cpus: None,
             rate: None,
             call_chains: false,
@@ -63,5 +79,19 @@ impl Options {
             buffer_bytes: None,
             on_every_cpu: Vec::new(),
         }
+    }
+
+    /// The processes that the target names, or has threads of.
+    pub(super) fn processes(&self) -> Vec<u32> {
+        let owners = self
+            .tids
+            .iter()
+            .filter_map(|&tid| crate::scope::process_of(tid, "thread").ok());
+        let all: std::collections::BTreeSet<_> = match self.target {
+            Target::System => return Vec::new(),
+            Target::Workload(pid) => return vec![pid],
+            Target::Tasks => owners.chain(self.pids.iter().copied()).collect(),
+        };
+        all.into_iter().collect()
     }
 }

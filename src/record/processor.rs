@@ -1,5 +1,6 @@
 //! Looks at each live record on its way to the file.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -31,6 +32,11 @@ pub(super) struct Processor {
     pub(super) execs: Option<(Vec<(u64, Body<'static>)>, Detached)>,
     /// The latest time of any record that waits for its turn.
     pub(super) latest: u64,
+    /// If a thread can have two events that fire alike, the one whose samples count. The key is the
+    /// thread and their listed id.
+    pub(super) twins: Option<BTreeMap<(u32, u64), u64>>,
+    /// When threads ended that may still be among `twins`.
+    ended: Vec<(u64, u32)>,
     pub(super) lost: u64,
     pub(super) summary: Summary,
 }
@@ -48,6 +54,16 @@ impl Processor {
             };
             let id = record[at..].first_chunk().copied().map(u64::from_ne_bytes);
             if let Some(listed) = id.and_then(|id| listed_ids.get(&id)) {
+                // A sample's id is followed by its address, its process and its thread.
+                if let (kind::SAMPLE, Some(twins), Some(id)) = (kind, &mut self.twins, id)
+                    && let Some(tid) = record.get(28..).and_then(<[u8]>::first_chunk)
+                    && *twins
+                        .entry((u32::from_ne_bytes(*tid), *listed))
+                        .or_insert(id)
+                        != id
+                {
+                    continue;
+                }
                 record.clone_into(&mut copy);
                 copy[at..at + 8].copy_from_slice(&listed.to_ne_bytes());
                 record = &copy;
@@ -66,6 +82,9 @@ impl Processor {
             {
                 held.push((time, body));
                 self.latest = self.latest.max(time);
+            }
+            if let (Body::Exit(task), Some(_)) = (&record.body, &self.twins) {
+                self.ended.push((time, task.tid));
             }
             match record.body {
                 Body::Ksymbol(symbol) => return self.hold(time, Change::Symbol(symbol), bytes),
@@ -111,6 +130,13 @@ impl Processor {
     /// Deals with the records up to `time`, before which no more can arrive.
     pub(super) fn release(&mut self, time: u64) {
         self.dedup.release(time, &mut self.out);
+        if let Some(twins) = &mut self.twins {
+            for (_, tid) in self.ended.extract_if(.., |ended| ended.0 <= time) {
+                twins
+                    .extract_if((tid, 0)..=(tid, u64::MAX), |_, _| true)
+                    .count();
+            }
+        }
         if let Some((held, detached)) = &mut self.execs {
             held.sort_by_key(|held| held.0);
             for (_, body) in held.extract_if(.., |held| held.0 <= time) {

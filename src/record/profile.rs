@@ -1,17 +1,13 @@
 //! Where a recording's samples fell.
 
-use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use perf_event_open_sys::bindings as abi;
 use rustc_hash::FxHashMap;
 
-use super::file::{Body, Extras, Metadata, Mode, Order, Origin, Reader, Record, Sample, kind};
-use super::resolver::Resolver;
-use super::symbols::Location;
-use super::{Skipped, Warning, chain};
+use super::file::Metadata;
+use super::samples::Namer;
+use super::{Place, Warning};
 use crate::error::{Error, Result};
 
 /// A recording's samples, added up by command and call stack.
@@ -20,6 +16,8 @@ use crate::error::{Error, Result};
 pub struct Profile {
     /// The events that have samples, in the file's order.
     pub events: Vec<EventProfile>,
+    /// All events, and the machine.
+    pub metadata: Metadata,
     /// What the file or the names lack.
     pub warnings: Vec<Warning>,
 }
@@ -55,6 +53,10 @@ impl EventProfile {
 pub struct Stack {
     /// The thread's name at the time.
     pub command: Arc<str>,
+    /// The process and the thread, with [`Detail::tasks`].
+    pub task: Option<(u32, u32)>,
+    /// The CPU, with [`Detail::cpus`] and if it was recorded.
+    pub cpu: Option<u32>,
     /// The sampled place, then its callers if they were recorded. Never empty.
     pub frames: Vec<Place>,
     /// The number of samples.
@@ -63,119 +65,95 @@ pub struct Stack {
     pub period: u64,
 }
 
-/// A function, or the object around an address that has no name.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+/// What keeps two stacks apart, besides their commands and their functions.
+#[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
-pub struct Place {
-    /// Whether it is in the kernel.
-    pub kernel: bool,
-    /// Whose code it is.
-    pub mode: Mode,
-    /// `None` if the recording maps nothing there.
-    pub location: Option<Location>,
+#[expect(clippy::struct_excessive_bools, reason = "each is chosen alone")]
+pub struct Detail {
+    /// Their threads.
+    pub tasks: bool,
+    /// Their CPUs.
+    pub cpus: bool,
+    /// Their lines in BPF programs.
+    pub lines: bool,
+    /// Not their callers, which are left out.
+    pub without_callers: bool,
 }
+
+/// An event, a command unless it is that of task 0, a task and a CPU.
+type Context = (usize, Option<Arc<str>>, Option<(u32, u32)>, Option<u32>);
 
 impl Profile {
     /// Reads a recording. Functions are named from the files and the kernel of this machine,
     /// where those are the recorded ones; BPF programs from the recording itself.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        let status = fs::metadata(&path).ok().filter(fs::Metadata::is_file);
-        let mut tally = Tally {
-            resolver: Resolver::new(status.and_then(|status| status.modified().ok())),
-            ..Tally::default()
-        };
-        let contents = Reader::open(path)?.for_each(Order::Time, |record, metadata| {
-            tally.follow(record, metadata);
+        Self::read_with(path, Detail::default())
+    }
+
+    /// As [`read`](Self::read), with other detail.
+    pub fn read_with(path: impl AsRef<Path>, detail: Detail) -> Result<Self> {
+        let mut namer = Namer::default();
+        namer.resolver.skips_lines = !detail.lines;
+        // Samples and period, by the positions of a stack's places.
+        let mut totals = FxHashMap::<Context, FxHashMap<Box<[usize]>, (u64, u64)>>::default();
+        let (mut key, depth) = (
+            Vec::new(),
+            if detail.without_callers {
+                1
+            } else {
+                usize::MAX
+            },
+        );
+        let contents = namer.read(path.as_ref(), |named| {
+            let origin = named.origin;
+            key.clear();
+            key.extend(named.stack.iter().take(depth).map(|site| site.place));
+            for (event, period) in named.sample.periods() {
+                let command = (origin.tid != 0).then(|| named.command.clone());
+                let task = detail.tasks.then_some((origin.pid, origin.tid));
+                let stacks = totals
+                    .entry((event, command, task, origin.cpu.filter(|_| detail.cpus)))
+                    .or_default();
+                match stacks.get_mut(&key[..]) {
+                    Some(total) => *total = (total.0 + 1, total.1.saturating_add(period)),
+                    None => drop(stacks.insert(key[..].into(), (1, period))),
+                }
+            }
             Ok::<(), Error>(())
         })?;
-        let events = contents.metadata.events.into_iter().enumerate();
+        let events = contents.metadata.events.iter().enumerate();
         let events = events.map(|(position, event)| EventProfile {
-            name: event.name,
+            name: event.name.clone(),
             stacks: Vec::new(),
-            throttled: tally.throttled.get(&position).copied().unwrap_or(0),
+            throttled: namer.throttled.get(&position).copied().unwrap_or(0),
         });
-        let mut events: Vec<_> = events.collect();
-        let task_0 = tally.resolver.task_0();
-        for ((event, command, frames), (samples, period)) in tally.totals {
-            events[event].stacks.push(Stack {
-                command: command.unwrap_or_else(|| task_0.clone()),
-                frames,
-                samples,
-                period,
-            });
+        let (mut events, resolver) = (events.collect::<Vec<_>>(), namer.resolver);
+        for ((event, command, task, cpu), stacks) in totals {
+            let command = command.unwrap_or_else(|| resolver.task_0());
+            events[event]
+                .stacks
+                .extend(stacks.into_iter().map(|(places, (samples, period))| {
+                    Stack {
+                        command: command.clone(),
+                        task,
+                        cpu,
+                        frames: places
+                            .iter()
+                            .map(|&at| resolver.places[at].clone())
+                            .collect(),
+                        samples,
+                        period,
+                    }
+                }));
         }
         events.retain(|event| !event.stacks.is_empty());
         for event in &mut events {
             (event.stacks).sort_by_key(|stack| std::cmp::Reverse(stack.period));
         }
-        let mut warnings = contents.warnings;
-        let skipped = tally.skipped.into_iter();
-        warnings.extend(skipped.map(|(what, count)| Warning::Skipped(what, count)));
-        warnings.extend(tally.resolver.warnings());
-        Ok(Self { events, warnings })
-    }
-}
-
-/// An event, a command unless it is that of task 0, and a stack.
-type Key = (usize, Option<Arc<str>>, Vec<Place>);
-
-#[derive(Default)]
-struct Tally {
-    resolver: Resolver,
-    /// Samples and period.
-    totals: FxHashMap<Key, (u64, u64)>,
-    throttled: FxHashMap<usize, u64>,
-    skipped: BTreeMap<Skipped, u64>,
-}
-
-impl Tally {
-    fn follow(&mut self, record: &Record<'_>, metadata: &Metadata) {
-        match (&record.body, record.kind) {
-            (Body::Sample(sample), _) => self.add(sample, record.origin, metadata),
-            (&Body::Throttle(event), _) => *self.throttled.entry(event).or_default() += 1,
-            (_, kind::AUXTRACE) => self.skip(Skipped::HardwareTrace),
-            (_, kind::CALLCHAIN_DEFERRED) => self.skip(Skipped::DeferredChains),
-            (_, kind::STAT) => self.skip(Skipped::Counts),
-            _ => self.resolver.follow(record, metadata),
-        }
-    }
-
-    fn skip(&mut self, what: Skipped) {
-        *self.skipped.entry(what).or_default() += 1;
-    }
-
-    fn add(&mut self, sample: &Sample<'_>, mut origin: Origin, metadata: &Metadata) {
-        let layout = &metadata.events[sample.event].layout;
-        let mut extras = layout.extras(sample, metadata);
-        // Without registers it is only the few bytes that our own call chains come with.
-        let is_dwarf = layout.has(abi::PERF_SAMPLE_REGS_USER);
-        for (present, what) in [
-            (is_dwarf && extras.user_stack.is_some(), Skipped::UserStacks),
-            (extras.has_branches, Skipped::BranchStacks),
-            (layout.has(abi::PERF_SAMPLE_AUX), Skipped::HardwareTrace),
-        ] {
-            if present {
-                self.skip(what);
-            }
-        }
-        if layout.is_precise() {
-            // The stack and the registers are those of a later instruction.
-            extras = Extras::default();
-        }
-        if !layout.has(abi::PERF_SAMPLE_TID) {
-            (origin.pid, origin.tid) = (u32::MAX, u32::MAX);
-        }
-        let mut frames = chain::places(sample, extras, origin.pid, &mut self.resolver, metadata);
-        let command = self.resolver.command(origin.tid);
-        let mut periods = sample.periods().peekable();
-        while let Some((event, period)) = periods.next() {
-            let frames = match periods.peek() {
-                Some(_) => frames.clone(),
-                None => std::mem::take(&mut frames),
-            };
-            let key = (event, command.clone(), frames);
-            let total = self.totals.entry(key).or_default();
-            *total = (total.0 + 1, total.1.saturating_add(period));
-        }
+        Ok(Self {
+            events,
+            metadata: contents.metadata,
+            warnings: contents.warnings,
+        })
     }
 }

@@ -1,7 +1,9 @@
 //! Moves records from the ring buffers to a file.
 
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 use std::{panic, thread};
 
@@ -9,7 +11,9 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
 use super::file::bytes::Put;
-use super::file::writer::{Features, Writer, build_id_section};
+use super::file::encode::Records;
+use super::file::pipe::Pipe;
+use super::file::writer::{Declaration, Features, Output, Writer, build_id_section};
 use super::file::{Comm, Mapping, feature, tracing};
 use super::gaps::Gaps;
 use super::processor::Processor;
@@ -46,7 +50,9 @@ pub struct Summary {
 /// A running recording. Dropping it leaves no file.
 pub struct Recorder {
     sources: Sources,
-    writer: Writer,
+    writer: Box<dyn Output>,
+    /// `None` in pipe mode.
+    path: Option<PathBuf>,
     features: Features,
     processor: Processor,
     gaps: Gaps,
@@ -59,18 +65,40 @@ pub struct Recorder {
 impl Recorder {
     /// Describes what exists already, and starts to record. The file gets its name at the end.
     pub fn start(options: &Options, path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Self::open(options, Some(path), |events, _| {
+            Ok(Box::new(Writer::create(path, events)?))
+        })
+    }
+
+    /// As [`start`](Self::start), but writes perf's pipe mode, which can be read while it is written.
+    pub fn stream(options: &Options, pipe: File) -> Result<Self> {
+        Self::open(options, None, |events, features| {
+            Ok(Box::new(Pipe::start(pipe, &events, features)?))
+        })
+    }
+
+    fn open(
+        options: &Options,
+        path: Option<&Path>,
+        create: impl FnOnce(Vec<Declaration>, &Features) -> Result<Box<dyn Output>>,
+    ) -> Result<Self> {
         let mut processor = Processor::default();
+        processor.builds.kept =
+            (options.cache_builds && options.mappings && path.is_some()).then(Default::default);
         processor.execs = (options.target != Target::System).then(Default::default);
         let online = CpuSet::online()?;
         let mut sources = Sources::open(options, &mut processor.summary.warnings)?;
-        let writer = Writer::create(path.as_ref(), sources.declarations())?;
+        processor.twins = sources.may_have_twins.then(Default::default);
         let features = machine_sections(&options.events, &online)?;
+        let writer = create(sources.declarations(), &features)?;
         let drained = Instant::now();
         sources.start_tracking()?;
         let mut recorder = Self {
             gaps: Gaps::start(options, &mut sources)?,
             sources,
             writer,
+            path: path.map(Into::into),
             features,
             processor,
             batch: Vec::new(),
@@ -110,8 +138,8 @@ impl Recorder {
         }
         let processes = match (options.target, tasks::proc_is_ours()) {
             (Target::System, true) => tasks::processes(),
-            (Target::Workload(pid), true) => vec![pid],
-            (Target::System, false) => {
+            (_, true) => options.processes(),
+            (Target::System | Target::Tasks, false) => {
                 processor.summary.warnings.push(Warning::ForeignProc);
                 Vec::new()
             }
@@ -124,7 +152,7 @@ impl Recorder {
                 processor.out.comm(&comm);
             }
             // A workload's present mappings are this program's, and end with the exec.
-            if options.mappings && options.target == Target::System {
+            if options.mappings && !matches!(options.target, Target::Workload(_)) {
                 processor.describe_mappings(pid);
             }
         }
@@ -132,7 +160,7 @@ impl Recorder {
         self.processor
             .dedup
             .synthesize(found, &mut self.processor.out);
-        self.writer.append(&mut self.processor.out)
+        self.write()
     }
 
     /// Waits briefly for records, and writes them. It returns early on a signal, or when `wake`
@@ -163,7 +191,7 @@ impl Recorder {
             self.passes_in_round = 0;
             self.processor.out.finished_round();
         }
-        self.writer.append(&mut self.processor.out)
+        self.write()
     }
 
     /// Records while `work` runs in a thread of its own.
@@ -175,6 +203,16 @@ impl Recorder {
             }
             Ok(worker.join().unwrap_or_else(|p| panic::resume_unwind(p)))
         })
+    }
+
+    fn write(&mut self) -> Result<()> {
+        if self.path.is_none() {
+            // A program's sections must precede the record of its load, which is held for a pass.
+            let mut sections = Records::default();
+            self.processor.programs.announce(&mut sections);
+            self.writer.append(&mut sections)?;
+        }
+        self.writer.append(&mut self.processor.out)
     }
 
     /// Empties every buffer. Returns whether any had records.
@@ -198,17 +236,24 @@ impl Recorder {
         self.sources.stop()?;
         self.drain()?;
         self.collect_last_losses();
+        self.processor.release(u64::MAX);
+        self.write()?;
         let processor = &mut self.processor;
-        processor.release(u64::MAX);
-        self.writer.append(&mut processor.out)?;
 
         processor.programs.add_sections(&mut self.features);
-        let kernel = build_id::of_kernel().map(|id| (Path::new(Mapping::KERNEL_NAME), id));
-        let build_ids = build_id_section(kernel.into_iter().chain(processor.builds.listed()));
-        self.features.insert(feature::BUILD_ID, build_ids);
+        self.features
+            .entry(feature::BUILD_ID)
+            .or_default()
+            .extend(build_id_section(processor.builds.listed()));
 
         let mut summary = self.processor.summary;
         summary.bytes = self.writer.finish(self.features)?;
+        let uncached = self
+            .path
+            .and_then(|path| self.processor.builds.cache_sampled(&path).err());
+        summary
+            .warnings
+            .extend(uncached.map(|why| Warning::NotCached(why.to_string())));
         if self.processor.lost > 0 {
             summary.warnings.push(Warning::Lost(self.processor.lost));
         }
@@ -253,6 +298,11 @@ fn machine_sections(events: &[Event], online: &CpuSet) -> Result<Features> {
     ] {
         features.entry(number).or_default().string(text.to_bytes());
     }
+    let kernel = build_id::of_kernel().map(|id| (Path::new(Mapping::KERNEL_NAME), id));
+    features.insert(feature::BUILD_ID, build_id_section(kernel.into_iter()));
+    let words = features.entry(feature::COMMAND_LINE).or_default();
+    words.count32(std::env::args_os().len());
+    std::env::args_os().for_each(|word| words.string(word.as_bytes()));
     let counts = features.entry(feature::CPU_COUNTS).or_default();
     counts.put::<u32>(CpuSet::present()?.id_limit());
     counts.count32(online.count().get());

@@ -1,40 +1,42 @@
 //! Follows a recording's tasks and mappings, to say what lay at an address at the time.
 
-use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use rustc_hash::FxHashMap;
 
-use super::Warning;
 use super::file::{Body, Comm, Frame, Mapping, Metadata, Mode, Record};
-use super::symbols::kallsyms::Kallsyms;
-use super::symbols::{
-    AddressSpace, KernelSymbols, Location, Objects, ReturnAddress, build_id, short_name,
-};
+use super::kernel_code::Kernel;
+use super::symbols::dwarf::Walk;
+use super::symbols::{AddressSpace, Hit, Location, Objects, ReturnAddress};
+use super::{Place, Site, Warning};
+
+/// The remembered addresses are dropped at this number, since each new process brings new ones.
+const MAX_KNOWN: usize = 100_000;
 
 #[derive(Default)]
 pub(super) struct Resolver {
+    pub(super) objects: Objects,
+    pub(super) places: Vec<Place>,
+    pub(super) skips_lines: bool,
+    pub(super) skips_kernel: bool,
+    positions: FxHashMap<Place, usize>,
     names: FxHashMap<u32, Arc<str>>,
-    /// A child shares its parent's until either changes.
-    spaces: FxHashMap<u32, Arc<AddressSpace>>,
-    objects: Objects,
+    /// Each with its version. A child shares its parent's until either changes.
+    spaces: FxHashMap<u32, (u64, Arc<AddressSpace>)>,
     kernel: Kernel,
+    kernel_version: u64,
+    /// Every change to a space or to the kernel's code takes the next number as its version.
+    versions: u64,
+    /// By version and address.
+    known: FxHashMap<(u64, Frame), Site>,
+    return_addresses: FxHashMap<(u64, u64), Option<ReturnAddress>>,
     /// Whether id 0 has turned out to stand for the tasks outside a PID namespace.
     in_namespace: bool,
 }
 
 impl Resolver {
-    /// `recorded` is when the recording was last written to.
-    pub(super) fn new(recorded: Option<SystemTime>) -> Self {
-        Self {
-            objects: Objects::as_of(recorded),
-            ..Self::default()
-        }
-    }
-
     pub(super) fn follow(&mut self, record: &Record<'_>, metadata: &Metadata) {
+        self.versions += 1;
         match &record.body {
             Body::Comm(comm) if comm.tid == 0 => {
                 self.in_namespace |= comm.is_from_outside(record.origin);
@@ -55,6 +57,7 @@ impl Resolver {
             }
             Body::Mapping(mapping) if mapping.pid == Mapping::KERNEL_PID => {
                 self.kernel.map(mapping);
+                self.kernel_version = self.versions;
             }
             Body::Mapping(mapping) if mapping.executable => {
                 let mut mapping = mapping.clone();
@@ -62,26 +65,34 @@ impl Resolver {
                 if let Some([id]) = metadata.build_ids.get(&mapping.path).map(Vec::as_slice) {
                     mapping.build_id.get_or_insert_with(|| id.clone());
                 }
-                Arc::make_mut(self.spaces.entry(mapping.pid).or_default()).insert(mapping);
-            }
-            Body::Ksymbol(symbol) if symbol.unregister => {
-                self.kernel.generated.remove(&symbol.address);
+                if !mapping.path.is_absolute() {
+                    self.objects.set_release(metadata.os_release.as_deref());
+                }
+                let (version, space) = self.spaces.entry(mapping.pid).or_default();
+                *version = self.versions;
+                Arc::make_mut(space).insert(mapping);
             }
             Body::Ksymbol(symbol) => {
-                let object = if symbol.bpf { "[bpf]" } else { "[kernel]" };
-                let location = Location::new(object, Some(&symbol.name));
-                (self.kernel.generated).insert(symbol.address, (symbol.length, location));
+                self.kernel.announce(symbol);
+                self.kernel_version = self.versions;
+            }
+            Body::Bpf(event) if !event.unload => {
+                self.kernel.load(event.id, metadata);
+                self.kernel_version = self.versions;
             }
             _ => {}
         }
     }
 
-    /// `None` for id 0, whose meaning is known only at the end: see [`Resolver::task_0`].
-    pub(super) fn command(&mut self, tid: u32) -> Option<Arc<str>> {
+    pub(super) fn command(&mut self, tid: u32) -> Arc<str> {
         let unnamed = || format!(":{}", tid.cast_signed()).into();
-        (tid != 0).then(|| self.names.entry(tid).or_insert_with(unnamed).clone())
+        match tid {
+            0 => self.task_0(),
+            _ => self.names.entry(tid).or_insert_with(unnamed).clone(),
+        }
     }
 
+    /// In perf's files, the meaning of id 0 is certain only at the end.
     pub(super) fn task_0(&self) -> Arc<str> {
         if self.in_namespace {
             Comm::OUTSIDE
@@ -91,35 +102,80 @@ impl Resolver {
         .into()
     }
 
-    pub(super) fn locate(&mut self, pid: u32, at: Frame, metadata: &Metadata) -> Option<Location> {
+    fn version(&self, pid: u32) -> u64 {
+        self.spaces.get(&pid).map_or(0, |space| space.0)
+    }
+
+    pub(super) fn site(&mut self, pid: u32, at: Frame, metadata: &Metadata) -> Site {
+        // The idle task never runs in user space.
+        self.in_namespace |= pid == 0 && at.mode == Mode::User && at.address.cast_signed() > 0;
+        let key = (
+            if at.kernel {
+                self.kernel_version
+            } else {
+                self.version(pid)
+            },
+            at,
+        );
+        if let Some(site) = self.known.get(&key) {
+            return *site;
+        }
+        let hit = self.locate(pid, at, metadata);
+        let in_program = hit.as_ref().filter(|_| at.kernel && !self.skips_lines);
+        let line = in_program.and_then(|hit| self.kernel.line(at.address, hit, metadata));
+        let (path, in_file) = hit.as_ref().and_then(|hit| hit.file.clone()).unzip();
+        let offset = hit.as_ref().map_or(0, |hit| hit.offset);
+        let place = Place {
+            kernel: at.kernel,
+            mode: at.mode,
+            location: hit.map(|hit| hit.location),
+            path,
+            line: line.map(Arc::new),
+        };
+        let place = *self.positions.entry(place).or_insert_with_key(|place| {
+            self.places.push(place.clone());
+            self.places.len() - 1
+        });
+        if self.known.len() == MAX_KNOWN {
+            self.known.clear();
+            self.return_addresses.clear();
+        }
+        let (address, in_file) = (at.address, in_file.unwrap_or(at.address));
+        *self.known.entry(key).or_insert(Site {
+            address,
+            offset,
+            in_file,
+            place,
+        })
+    }
+
+    fn locate(&mut self, pid: u32, at: Frame, metadata: &Metadata) -> Option<Hit> {
         let object = match at.mode {
+            Mode::Kernel if self.skips_kernel => return None,
             Mode::Kernel => return self.kernel.locate(at.address, metadata),
-            Mode::User => {
-                // The idle task never runs in user space.
-                self.in_namespace |= pid == 0 && at.address.cast_signed() > 0;
-                return self.spaces.get(&pid)?.lookup(at.address, &mut self.objects);
-            }
+            Mode::User => return self.spaces.get(&pid)?.1.find(at.address, &mut self.objects),
             Mode::Hypervisor => "[hypervisor]",
             Mode::GuestKernel => "[guest.kernel]",
             Mode::GuestUser => "[guest.user]",
         };
-        Some(Location::new(object, None))
+        Some(Hit::in_kernel(Location::new(object, None), 0))
     }
 
     /// Where the user code at `address` has its return address, if a chain needs mending.
     pub(super) fn return_address(&mut self, pid: u32, address: u64) -> Option<ReturnAddress> {
-        self.spaces
-            .get(&pid)?
-            .return_address(address, &mut self.objects)
+        let (version, space) = self.spaces.get(&pid)?;
+        let known = self.return_addresses.entry((*version, address));
+        *known.or_insert_with(|| space.return_address(address, &mut self.objects))
     }
 
-    pub(super) fn warnings(self) -> impl Iterator<Item = Warning> {
+    /// Takes `walk` to the caller, and gives the return address.
+    pub(super) fn step(&mut self, pid: u32, walk: &mut Walk<'_>) -> Option<u64> {
+        self.spaces.get(&pid)?.1.step(walk, &mut self.objects)
+    }
+
+    pub(super) fn warnings(&self) -> impl Iterator<Item = Warning> {
         let outside = self.in_namespace.then_some(Warning::OutsideTasks);
-        let kernel = self.kernel.running.and_then(Result::err);
-        outside
-            .into_iter()
-            .chain(kernel)
-            .chain(self.objects.warnings())
+        (outside.into_iter().chain(self.kernel.warning())).chain(self.objects.warnings())
     }
 }
 
@@ -128,98 +184,4 @@ fn inherit<T: Clone>(table: &mut FxHashMap<u32, T>, parent: u32, child: u32) {
         Some(value) => table.insert(child, value),
         None => table.remove(&child),
     };
-}
-
-#[derive(Default)]
-struct Kernel {
-    /// BPF programs and other code that KSYMBOL records announce, by address, with its length.
-    generated: BTreeMap<u64, (u32, Location)>,
-    text: Option<Mapping>,
-    modules: AddressSpace,
-    /// The answers for addresses outside generated code, which do not change.
-    known: FxHashMap<u64, Option<Location>>,
-    /// The running kernel's symbols and how far KASLR has moved them, once they are needed.
-    running: Option<Result<(KernelSymbols, u64), Warning>>,
-}
-
-impl Kernel {
-    fn map(&mut self, mapping: &Mapping) {
-        self.known.clear();
-        if (mapping.path.to_string_lossy()).starts_with(Mapping::KERNEL_NAME) {
-            self.text = Some(mapping.clone());
-        } else {
-            self.modules.insert(mapping.clone());
-        }
-    }
-
-    fn locate(&mut self, address: u64, metadata: &Metadata) -> Option<Location> {
-        if let Some((start, (length, location))) = self.generated.range(..=address).next_back()
-            && address - start < u64::from(*length)
-        {
-            return Some(location.clone());
-        }
-        if !self.known.contains_key(&address) {
-            let found = self.search(address, metadata);
-            self.known.insert(address, found);
-        }
-        self.known[&address].clone()
-    }
-
-    fn search(&mut self, address: u64, metadata: &Metadata) -> Option<Location> {
-        let text = self.text.as_ref();
-        let running = (self.running).get_or_insert_with(|| running_kernel(text, metadata));
-        let running = running.as_ref().ok();
-        if let Some(module) = self.modules.mapping_at(address) {
-            let object = module_name(&module.path);
-            // A module lands elsewhere each time that it is loaded.
-            let unmoved = running.filter(|(symbols, shift)| {
-                *shift == 0 && symbols.module_start(address) == Some(module.start)
-            });
-            let found = unmoved.and_then(|(symbols, _)| symbols.lookup(address));
-            let symbol = found.filter(|found| found.object == object);
-            let symbol = symbol.and_then(|found| found.symbol);
-            return Some(Location { object, symbol });
-        }
-        text.filter(|text| address.wrapping_sub(text.start) < text.length)?;
-        let found =
-            running.and_then(|(symbols, shift)| symbols.lookup(address.wrapping_add(*shift)));
-        Some(found.unwrap_or_else(|| Location::new(Mapping::KERNEL_NAME, None)))
-    }
-}
-
-/// perf names a module by its file, and kallsyms as `[name]`.
-fn module_name(path: &Path) -> Arc<str> {
-    let name = short_name(path);
-    match name.split_once(".ko") {
-        Some((stem, _)) => format!("[{}]", stem.replace('-', "_")).into(),
-        None => name,
-    }
-}
-
-fn running_kernel(
-    text: Option<&Mapping>,
-    metadata: &Metadata,
-) -> Result<(KernelSymbols, u64), Warning> {
-    let text = text.filter(|text| text.offset != 0);
-    let text = text.ok_or(Warning::NoKernelMapping)?;
-    let listed = metadata.build_ids.get(Path::new(Mapping::KERNEL_NAME));
-    let listed = listed.and_then(|ids| ids.first());
-    let same = match (text.build_id.as_ref().or(listed), build_id::of_kernel()) {
-        (Some(recorded), Some(actual)) => build_id::matches(recorded, &actual),
-        _ => metadata.os_release.as_deref() == rustix::system::uname().release().to_str().ok(),
-    };
-    if !same && metadata.os_release.is_some() {
-        return Err(Warning::OtherKernel);
-    }
-    let kallsyms = Kallsyms::read();
-    let anchor = &text.path.to_string_lossy()[Mapping::KERNEL_NAME.len()..];
-    let now = kallsyms
-        .address_of(anchor)
-        .ok_or(Warning::HiddenAddresses)?;
-    let shift = now.wrapping_sub(text.offset);
-    // A truncated file no longer names its kernel, so it must lie at the same address.
-    if !same && shift != 0 {
-        return Err(Warning::OtherKernel);
-    }
-    Ok((KernelSymbols::of(kallsyms), shift))
 }

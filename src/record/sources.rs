@@ -4,8 +4,8 @@
 //! workload's events live on. They are opened at the start for every possible CPU, since later they
 //! could not reach the descendants that exist by then.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::AsFd;
 
 use perf_event_open_sys::bindings as abi;
@@ -15,11 +15,12 @@ use rustix::time::ClockId;
 use super::attrs::{sampling_attr, task_attr, tracking_attr};
 use super::buffer::Buffer;
 use super::file::writer::Declaration;
+use super::source::Source;
 use super::{Options, Target, Warning};
 use crate::cpu::hotplug::{CpuEvents, Heartbeat, Heartbeats, Opened};
 use crate::cpu::{CpuId, CpuSet};
 use crate::error::{Context, Error, Result};
-use crate::event::{Attr, PerfEvent, Scope};
+use crate::event::{Attr, Event, PerfEvent, Scope};
 use crate::sys::{self, perf::attr_bytes, ring::Ring};
 
 const DEFAULT_BUFFER: usize = 4 << 20;
@@ -27,55 +28,8 @@ const MAX_BUFFER: usize = 1 << 30;
 /// What every user may lock for each CPU, by the default of `perf_event_mlock_kb`.
 const UNPRIVILEGED_BUFFER: usize = 512 << 10;
 
-/// One event of the file, on each of its CPUs.
-struct Source {
-    name: String,
-    attr: Attr,
-    target: Target,
-    cpus: CpuSet,
-    enabled: bool,
-    events: BTreeMap<CpuId, PerfEvent>,
-    /// The ids that the file's header lists.
-    ids: Vec<u64>,
-}
-
-impl Source {
-    /// Opens the event, disabled, on those of `cpus` that can have it now.
-    fn open(name: &str, mut attr: Attr, target: Target, cpus: &CpuSet) -> Result<Self> {
-        let (online, mut events) = (CpuSet::online()?, BTreeMap::new());
-        attr.set_inherit((target != Target::System).into());
-        // A workload's events start by themselves.
-        attr.set_enable_on_exec((target != Target::System).into());
-        for cpu in cpus {
-            if target == Target::System && !online.contains(cpu) {
-                continue;
-            }
-            match PerfEvent::open(name, &attr, scope(target, cpu)) {
-                Ok(event) => drop(events.insert(cpu, event)),
-                // A PMU may not know a CPU that has never been online.
-                Err(Error::Unsupported { .. }) if !online.contains(cpu) => {}
-                Err(error)
-                    if error.errno() == Some(libc::ENODEV) && !CpuSet::online()?.contains(cpu) => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(Self {
-            name: name.to_owned(),
-            attr,
-            target,
-            cpus: cpus.clone(),
-            enabled: false,
-            ids: events.values().map(PerfEvent::id).collect::<Result<_>>()?,
-            events,
-        })
-    }
-
-    fn enable(&mut self) -> Result<()> {
-        self.enabled = self.target == Target::System;
-        let mut events = self.events.values().filter(|_| self.enabled);
-        events.try_for_each(PerfEvent::enable)
-    }
-}
+/// How often a process's threads are listed, for those that began while the others' events were opened.
+const MAX_LISTINGS: usize = 8;
 
 pub(super) struct Sources {
     pub(super) buffers: BTreeMap<CpuId, Buffer>,
@@ -85,6 +39,8 @@ pub(super) struct Sources {
     /// The file's header is written first. So an event that is opened later has its id replaced, in
     /// each record, by one that the header lists.
     pub(super) listed_ids: FxHashMap<u64, u64>,
+    /// Whether a thread may have both events of its own and inherited ones.
+    pub(super) may_have_twins: bool,
     /// The CPUs on which the last attempt to open the events failed.
     pub(super) failed: CpuSet,
     /// How often each CPU's events have been replaced.
@@ -108,24 +64,22 @@ impl Sources {
         for event in &options.events {
             let chosen = options.cpus.as_ref();
             let chosen = chosen.filter(|_| !options.on_every_cpu.contains(event));
-            let open = |name: &str, attr| {
-                Source::open(name, attr, options.target, chosen.unwrap_or(&possible))
+            let open = |event: &Event| {
+                let attr = sampling_attr(event, options)?;
+                Source::open(event, attr, options.target, chosen.unwrap_or(&possible))
             };
-            let (name, mut attr) = (event.name(), sampling_attr(event, options));
-            let mut opened = open(name, attr);
-            let may_narrow = !name.contains(':') && options.target != Target::System;
+            let (mut opened, narrow) = (open(event), event.in_user_mode()?);
+            let may_narrow = narrow != *event && options.target != Target::System;
             if may_narrow && matches!(opened, Err(Error::Permission { .. })) {
-                attr.set_exclude_kernel(1);
-                attr.set_exclude_hv(1);
-                opened = open(&format!("{name}:u"), attr);
-                warnings.push(Warning::UserSpaceOnly(name.to_owned()));
+                opened = open(&narrow);
+                warnings.push(Warning::UserSpaceOnly(event.name().to_owned()));
             }
             sources.push(opened?);
         }
         // Only its mappings show that a task's events have survived its exec.
         let tasks = task_attr(options.mappings || options.target != Target::System);
         sources.extend([
-            Source::open("dummy:u", tasks, options.target, &possible)?,
+            Source::open(&tracker_event("dummy:u")?, tasks, options.target, &possible)?,
             programs,
         ]);
         let mut all = Self {
@@ -133,6 +87,7 @@ impl Sources {
             list: sources,
             buffer_bytes: options.buffer_bytes.unwrap_or(DEFAULT_BUFFER),
             listed_ids: FxHashMap::default(),
+            may_have_twins: false,
             failed: CpuSet::default(),
             generations: BTreeMap::new(),
         };
@@ -140,6 +95,9 @@ impl Sources {
             all.buffer_bytes <= MAX_BUFFER,
             "a ring buffer can have 1 GiB at most"
         );
+        if options.target == Target::Tasks {
+            all.follow_tasks(options)?;
+        }
         let mut mapped = all.connect_all(&online);
         if mapped.is_err() && options.buffer_bytes.is_none() {
             all.buffers.clear();
@@ -147,6 +105,55 @@ impl Sources {
             mapped = all.connect_all(&online);
         }
         mapped.map(|()| all)
+    }
+
+    fn follow_tasks(&mut self, options: &Options) -> Result<()> {
+        use crate::scope::{Scope, threads};
+        ensure!(
+            options.pids.len() + options.tids.len() > 0,
+            "there are no tasks to record"
+        );
+        let mut opened = BTreeSet::new();
+        let mut open = |scope: Scope| -> Result<bool> {
+            let mut tids = threads(&scope)?;
+            tids.retain(|&tid| opened.insert(tid));
+            for &tid in &tids {
+                let mut sources = self
+                    .list
+                    .iter_mut()
+                    .filter(|own| own.target == Target::Tasks);
+                sources
+                    .try_for_each(|own| own.add(Some(tid), matches!(scope, Scope::Processes(_))))?;
+            }
+            Ok(!tids.is_empty())
+        };
+        let mut is_late = false;
+        for &pid in &options.pids {
+            open(Scope::Processes(vec![pid]))?;
+            for _ in 1..MAX_LISTINGS {
+                match open(Scope::Processes(vec![pid])) {
+                    Ok(true) => is_late = true,
+                    // That is a process that has ended.
+                    Ok(false) | Err(Error::Invalid { .. }) => break,
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        for &tid in &options.tids {
+            open(Scope::Threads(vec![tid]))?;
+        }
+        self.may_have_twins = is_late || options.pids.len() + options.tids.len() > 1;
+        for events in self.list.iter().flat_map(|source| source.events.values()) {
+            let listed = events[0].id()?;
+            for event in events {
+                self.listed_ids.insert(event.id()?, listed);
+            }
+        }
+        ensure!(
+            !self.listed_ids.is_empty(),
+            "the tasks to record have ended"
+        );
+        Ok(())
     }
 
     fn program_tracker(&self) -> &Source {
@@ -166,7 +173,12 @@ impl Sources {
 
     /// Sends the records of a CPU's events to its buffer, which lasts while the CPU is offline.
     fn connect(&mut self, cpu: CpuId) -> Result<()> {
-        let scope = scope(self.program_tracker().target, cpu);
+        let scope = match self.program_tracker().target {
+            Target::System => Scope::Cpu(cpu),
+            Target::Workload(pid) => Scope::TaskOnCpu(pid, cpu),
+            // Any of them may end.
+            Target::Tasks => Scope::TaskOnCpu(std::process::id(), cpu),
+        };
         let buffer = match self.buffers.entry(cpu) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
@@ -192,7 +204,8 @@ impl Sources {
         let mut events = self
             .list
             .iter()
-            .filter_map(|source| source.events.get(&cpu));
+            .filter_map(|source| source.events.get(&cpu))
+            .flatten();
         events.try_for_each(|event| event.set_output(&buffer.owner))
     }
 
@@ -204,10 +217,10 @@ impl Sources {
         for (position, source) in self.list.iter_mut().enumerate().rev() {
             if source.target == Target::System && source.cpus.contains(cpu) {
                 source.events.remove(&cpu);
-                let event = PerfEvent::open(&source.name, &source.attr, Scope::Cpu(cpu))?;
+                let event = source.event.open(&source.attr, Scope::Cpu(cpu), None)?;
                 self.listed_ids
                     .insert(event.id()?, source.ids.first().copied().unwrap_or(0));
-                source.events.insert(cpu, event);
+                source.events.insert(cpu, vec![event]);
                 fresh.extend(source.enabled.then_some(position));
             }
             complete &= source.events.contains_key(&cpu) == source.cpus.contains(cpu);
@@ -217,14 +230,14 @@ impl Sources {
         let trackers = self.list.len() - 2;
         fresh.sort_by_key(|&position| (position < trackers, position));
         for position in fresh {
-            self.list[position].events[&cpu].enable()?;
+            self.list[position].events[&cpu][0].enable()?;
         }
         Ok(complete)
     }
 
     pub(super) fn declarations(&self) -> Vec<Declaration> {
         let declare = |source: &Source| Declaration {
-            name: source.name.clone(),
+            name: source.event.name().to_owned(),
             // Older perfs want one read format in a file, and no sample here holds a counter.
             attr: attr_bytes(&Attr {
                 read_format: 0,
@@ -249,7 +262,7 @@ impl Sources {
     }
 
     pub(super) fn stop(&self) -> Result<()> {
-        let mut all = self.list.iter().flat_map(|source| source.events.values());
+        let mut all = self.list.iter().flat_map(Source::all);
         all.try_for_each(PerfEvent::disable)
     }
 }
@@ -261,8 +274,8 @@ impl CpuEvents for Sources {
         for cpu in cpus.iter().filter(|cpu| self.buffers.contains_key(cpu)) {
             let enabled = match tracker.events.get(&cpu) {
                 None => continue,
-                Some(event) if tracker.target == Target::System => event.read::<2>()?[1],
-                // Only a workload's events exist, and those never stop.
+                Some(events) if tracker.target == Target::System => events[0].read::<2>()?[1],
+                // Only tasks' events exist, and those never stop.
                 Some(_) => sys::nanoseconds(sys::clock(ClockId::Monotonic)),
             };
             let generation = self.generations.get(&cpu).copied().unwrap_or(0);
@@ -293,11 +306,9 @@ impl CpuEvents for Sources {
     }
 }
 
-fn scope(target: Target, cpu: CpuId) -> Scope {
-    match target {
-        Target::System => Scope::Cpu(cpu),
-        Target::Workload(pid) => Scope::TaskOnCpu(pid, cpu),
-    }
+/// Only its name is used, in messages and in the file.
+fn tracker_event(name: &str) -> Result<Event> {
+    Ok("dummy:u".parse::<Event>()?.named(name))
 }
 
 /// Opens the events that report BPF programs. Their clocks also tell that a CPU's events run.
@@ -310,14 +321,15 @@ fn open_program_tracker(
     attr.set_ksymbol(1);
     attr.set_bpf_event(1);
     attr.read_format = abi::PERF_FORMAT_TOTAL_TIME_ENABLED.into();
+    let event = tracker_event("events")?;
     // Programs that others load also run inside a workload, so all loads are of interest.
-    let mut tracker = match Source::open("events", attr, Target::System, cpus) {
+    let mut tracker = match Source::open(&event, attr, Target::System, cpus) {
         Err(error @ Error::Permission { .. }) if target != Target::System => {
             warnings.push(Warning::NoPrograms(error.to_string()));
-            Source::open("events", attr, target, cpus)
+            Source::open(&event, attr, target, cpus)
         }
         opened => opened,
     }?;
-    "dummy:u".clone_into(&mut tracker.name);
+    tracker.event = tracker_event("dummy:u")?;
     Ok(tracker)
 }

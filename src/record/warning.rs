@@ -49,6 +49,16 @@ pub enum Warning {
     /// The file holds data of this kind, in this many records, which a profile does not use.
     #[error("{1} records hold data that only perf decodes: {0}")]
     Skipped(Skipped, u64),
+    /// This many stacks were deeper than their copies.
+    #[error(
+        "{0} call chains lack their outermost callers, because too little of the stack was copied; record with a larger --call-graph dwarf,SIZE"
+    )]
+    ShortStacks(u64),
+    /// The sampled programs could not be copied to the build-id cache, for this reason.
+    #[error(
+        "the sampled programs are not in the build-id cache, so they lose their names once they change: {0}"
+    )]
+    NotCached(String),
     /// The recording was made in a nested PID namespace, so tasks outside it have no names.
     #[error(
         "the recording was made in a PID namespace; the tasks outside it and the idle task are \
@@ -147,7 +157,8 @@ pub enum Skipped {
     /// Intel PT, Arm SPE and the like.
     #[error("a hardware trace (AUXTRACE), whose samples are not counted")]
     HardwareTrace,
-    /// The copies of user stacks that `--call-graph dwarf` takes.
+    /// The copies of user stacks that `--call-graph dwarf` takes, unless they are of a 64-bit
+    /// program on x86-64 or arm64.
     #[error("user stacks (--call-graph dwarf), so call chains lack user callers")]
     UserStacks,
     /// User call chains that the kernel wrote apart from their samples.

@@ -23,6 +23,8 @@ pub struct Task {
     pub tid: u32,
     /// Its process, if the recording tells.
     pub pid: Option<u32>,
+    /// The process that started it, if the recording tells.
+    pub parent: Option<u32>,
     /// Its latest name.
     pub name: String,
 }
@@ -63,7 +65,12 @@ impl Tasks {
 
     fn create(&mut self, tid: u32, pid: Option<u32>, name: String) -> TaskId {
         let id = TaskId(self.all.len());
-        self.all.push(Task { tid, pid, name });
+        self.all.push(Task {
+            tid,
+            pid,
+            parent: None,
+            name,
+        });
         self.by_tid.insert(tid, id);
         id
     }
@@ -85,7 +92,7 @@ impl Tasks {
     pub(super) fn ignore_records(&mut self) {
         if !std::mem::replace(&mut self.ignores_records, true) {
             for task in &mut self.all[1..] {
-                (task.pid, task.name) = (None, String::new());
+                (task.pid, task.parent, task.name) = (None, None, String::new());
             }
         }
     }
@@ -110,7 +117,8 @@ impl Tasks {
             let parent = self.by_tid.get(&child.parent_tid);
             let parent = parent.filter(|&&parent| parent != TaskId::IDLE);
             let name = parent.map(|&parent| self[parent].name.clone());
-            self.create(child.tid, Some(child.pid), name.unwrap_or_default());
+            let id = self.create(child.tid, Some(child.pid), name.unwrap_or_default());
+            self.all[id.0].parent = Some(child.parent_pid);
         }
     }
 }

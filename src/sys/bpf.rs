@@ -78,6 +78,25 @@ pub(crate) fn program_info(program: BorrowedFd<'_>) -> io::Result<ffi::bpf_prog_
     unsafe { fill(program, ffi::bpf_prog_info::default()) }
 }
 
+pub(crate) fn type_name(kind: u32) -> &'static str {
+    // SAFETY: the call takes no pointer, and gives null or a static C string.
+    let name = unsafe {
+        Some(ffi::libbpf_bpf_prog_type_str(kind))
+            .filter(|at| !at.is_null())
+            .map(|at| CStr::from_ptr(at))
+    };
+    name.and_then(|name| name.to_str().ok())
+        .unwrap_or("unknown")
+}
+
+/// Has the kernel count and time all programs' runs, while the result is open.
+pub(crate) fn enable_statistics() -> Result<OwnedFd> {
+    let action = "switch on the statistics of BPF programs";
+    // SAFETY: the call takes no pointer and returns a new descriptor.
+    let switch = unsafe { descriptor(ffi::bpf_enable_stats(ffi::BPF_STATS_RUN_TIME)) };
+    found(switch, action)?.ok_or_else(|| Error::unsupported("BPF statistics"))
+}
+
 pub(crate) fn map_info(map: BorrowedFd<'_>) -> io::Result<ffi::bpf_map_info> {
     // SAFETY: its only pointer is null.
     unsafe { fill(map, ffi::bpf_map_info::default()) }

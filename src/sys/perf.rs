@@ -1,6 +1,6 @@
 //! `perf_event_open(2)` and its ioctls.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
@@ -16,13 +16,19 @@ fn checked(status: c_int) -> io::Result<c_int> {
     Ok(status)
 }
 
-pub(crate) fn open(attr: &perf_event_attr, pid: i32, cpu: i32) -> io::Result<PerfEvent> {
+pub(crate) fn open(
+    attr: &perf_event_attr,
+    pid: i32,
+    cpu: i32,
+    leader: Option<&PerfEvent>,
+) -> io::Result<PerfEvent> {
     // The kernel may write its own size into the attr.
     let mut attr = *attr;
     assert!(attr.size as usize <= size_of_val(&attr));
+    let group = leader.map_or(-1, |leader| leader.0.as_raw_fd());
     let flags = PERF_FLAG_FD_CLOEXEC.into();
     // SAFETY: `attr` is live, and at least as large as its size field says.
-    let fd = checked(unsafe { perf_event_open(&raw mut attr, pid, cpu, -1, flags) })?;
+    let fd = checked(unsafe { perf_event_open(&raw mut attr, pid, cpu, group, flags) })?;
     // SAFETY: the descriptor is new.
     Ok(PerfEvent(unsafe { OwnedFd::from_raw_fd(fd) }))
 }
@@ -40,6 +46,16 @@ impl PerfEvent {
         status
             .map(drop)
             .context(format!("attach a program to {place}"))
+    }
+
+    pub(crate) fn set_filter(&self, filter: &CStr) -> io::Result<()> {
+        // SAFETY: the ioctl reads a C string, which is live.
+        checked(unsafe { ioctls::SET_FILTER(self.0.as_raw_fd(), filter.as_ptr().cast_mut()) })
+            .map(drop)
+    }
+
+    pub(crate) fn try_clone(&self) -> Result<Self> {
+        self.0.try_clone().map(Self).context("keep a perf event")
     }
 
     pub(crate) fn enable(&self) -> Result<()> {

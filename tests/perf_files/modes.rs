@@ -81,22 +81,18 @@ impl Rows {
 }
 
 #[rstest]
-#[case::frequency("-e cpu-clock:u -F 499", 1, None)]
-#[case::period("-e cpu-clock:u -c 2000000", 1, None)]
-#[case::kernel_and_chains("-g -e cpu-clock,page-faults -F 499", 2, None)]
-#[case::group("-e '{cpu-clock,page-faults}:u' -F 499", 2, None)]
-#[case::leader_sampling("-e '{cpu-clock,task-clock,page-faults}:uS' -c 2000000", 3, None)]
-#[case::lone_counter("-e cpu-clock:uS -c 2000000", 1, None)]
-#[case::compressed("-z -e cpu-clock:u -F 499", 1, None)]
-#[case::pipe_mode("-e cpu-clock:u,page-faults:u -F 499 -o - >perf.data", 2, None)]
-#[case::ids_in_mappings("--buildid-mmap -e cpu-clock:u -F 499", 1, None)]
-#[case::more_fields("-d -W -I --sample-cpu -e cpu-clock:u -F 499", 1, None)]
-#[case::dwarf("--call-graph dwarf,512 -e cpu-clock:u -F 499", 1, Some("user stacks"))]
-fn our_report_equals_perfs(
-    #[case] mode: &str,
-    #[case] events: usize,
-    #[case] warning: Option<&str>,
-) {
+#[case::frequency("-e cpu-clock:u -F 499", 1)]
+#[case::period("-e cpu-clock:u -c 2000000", 1)]
+#[case::kernel_and_chains("-g -e cpu-clock,page-faults -F 499", 2)]
+#[case::group("-e '{cpu-clock,page-faults}:u' -F 499", 2)]
+#[case::leader_sampling("-e '{cpu-clock,task-clock,page-faults}:uS' -c 2000000", 3)]
+#[case::lone_counter("-e cpu-clock:uS -c 2000000", 1)]
+#[case::compressed("-z -e cpu-clock:u -F 499", 1)]
+#[case::pipe_mode("-e cpu-clock:u,page-faults:u -F 499 -o - >perf.data", 2)]
+#[case::ids_in_mappings("--buildid-mmap -e cpu-clock:u -F 499", 1)]
+#[case::more_fields("-d -W -I --sample-cpu -e cpu-clock:u -F 499", 1)]
+#[case::dwarf("--call-graph dwarf -e cpu-clock:u -F 499", 1)]
+fn our_report_equals_perfs(#[case] mode: &str, #[case] events: usize) {
     let bench = Bench::new();
     let pieces = [
         (Symbol::Function("long"), tiny_elf::spin(600)),
@@ -120,17 +116,7 @@ fn our_report_equals_perfs(
         perfs.values().any(|rows| rows.contains_key("long")),
         "{perfs:?}"
     );
-    let warnings = json["warnings"].as_array().unwrap();
-    assert_eq!(
-        warnings.len(),
-        usize::from(warning.is_some()),
-        "{warnings:?}"
-    );
-    assert!(
-        json["warnings"]
-            .to_string()
-            .contains(warning.unwrap_or_default())
-    );
+    assert_eq!(json["warnings"], serde_json::json!([]));
 }
 
 /// perf tells of each loss twice: in a LOST record, and in its event's total at the end.

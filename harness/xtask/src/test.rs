@@ -218,15 +218,18 @@ fn lint_python(repository: &Repository) -> Result<()> {
     if !tools.exists() {
         cmd!(repository, "python3 -m pip install --quiet --no-compile --only-binary=:all: --target {tools} {PYTHON_LINTERS...}").run()?;
     }
-    let files = cmd!(repository, "git ls-files *.py").read()?;
+    let files = cmd!(repository, "git ls-files *.py *.pyi").read()?;
     for tool in [
         "ruff format --check --no-cache",
         "ruff check --no-cache",
         "mypy --strict --cache-dir=/dev/null",
     ] {
+        // The module's tests have no annotations.
+        let is_checked =
+            |file: &&str| !tool.starts_with("mypy") || !file.starts_with("python/tests/");
         let python = cmd!(repository, "python3 -m")
             .args(tool.split(' '))
-            .args(files.lines());
+            .args(files.lines().filter(is_checked));
         python.env("PYTHONPATH", &tools).run()?;
     }
     Ok(())

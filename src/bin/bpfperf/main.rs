@@ -3,14 +3,16 @@
 mod counting;
 mod loading;
 mod recording;
+mod spread;
 mod tools;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
+use std::sync::LazyLock;
 
 use bpfperf::workload::Workload;
 use clap::Parser;
-use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Count, record and filter perf events with BPF, correctly on any CPU layout.
 #[derive(Parser)]
@@ -18,6 +20,10 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 enum Command {
     /// Count events for a command, CPUs, tasks, cgroups or BPF programs
     Stat(Box<counting::stat::Stat>),
+    /// Show the loaded BPF programs live, with their runs and CPU time
+    Top(counting::top::Top),
+    /// List the events and the BPF programs of this machine
+    List(counting::list::List),
     /// Count the instructions of one run of a BPF program
     Cost(counting::cost::Cost),
     /// Show what this kernel can do, found by trying
@@ -26,6 +32,8 @@ enum Command {
     Record(Box<recording::record::Record>),
     /// Show where the samples of a perf.data file fell, or list its records
     Report(recording::report::Report),
+    /// Print each sample of a perf.data file, as flame graph tools and profile viewers read them
+    Script(recording::script::Script),
     /// Record the scheduler, and analyse or replay what it did
     #[command(subcommand)]
     Sched(recording::sched::Command),
@@ -38,7 +46,7 @@ enum Command {
     /// Show where threads block, and for how long
     Offcpu(tools::offcpu::Arguments),
     /// Show the waits for kernel locks
-    Lock(tools::lock::Arguments),
+    Lock(Box<tools::lock::Command>),
     /// Show the run time and latency of interrupts, softirqs and work items
     Kwork(tools::kwork::Arguments),
     /// Show system calls, with their arguments decoded
@@ -48,6 +56,9 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Stat(command) => command.run(),
+        Command::Top(command) => command.run(),
+        Command::List(command) => command.run(),
+        Command::Script(command) => command.run().map(|()| ExitCode::SUCCESS),
         Command::Cost(command) => command.run(),
         Command::Features(command) => command.run(),
         Command::Record(command) => command.run(),
@@ -78,8 +89,11 @@ fn main() -> ExitCode {
 /// Forks the user's command, if there is one, and then allows this process all descriptors, since
 /// each event takes one for each CPU or thread. The command keeps the limit that it had.
 fn hold(command: &[OsString]) -> bpfperf::Result<Option<Workload>> {
+    static INHERITED: LazyLock<Rlimit> = LazyLock::new(|| getrlimit(Resource::Nofile));
+    let mut limit = *INHERITED;
+    // `stat -r` comes here again.
+    let _ = setrlimit(Resource::Nofile, limit);
     let held = (!command.is_empty()).then(|| Workload::fork(command));
-    let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
     // If this fails and matters, the error of the open names the limit.
     let _ = setrlimit(Resource::Nofile, limit);

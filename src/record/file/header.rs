@@ -10,7 +10,7 @@ use super::metadata::{Metadata, feature};
 /// "PERFILE2" to a little-endian machine.
 pub(super) const MAGIC: u64 = u64::from_le_bytes(*b"PERFILE2");
 pub(super) const SIZE: u64 = 104;
-const PIPE_SIZE: u64 = 16;
+pub(super) const PIPE_SIZE: u64 = 16;
 /// The largest section that is read into memory.
 pub(super) const MAX_SECTION: u64 = 64 << 20;
 

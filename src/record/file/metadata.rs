@@ -8,6 +8,7 @@ use perf_event_open_sys::bindings as abi;
 use rustc_hash::FxHashMap;
 
 use super::bytes::{Cursor, text, until_nul};
+use super::lines::Lines;
 use super::record::{kind, misc};
 use super::{Format, Layout, Mode, Outage, tracing};
 use crate::event::names::name_of;
@@ -20,13 +21,18 @@ pub(crate) mod feature {
     pub(crate) const OS_RELEASE: u8 = 4;
     pub(crate) const ARCH: u8 = 6;
     pub(crate) const CPU_COUNTS: u8 = 7;
+    pub(crate) const COMMAND_LINE: u8 = 11;
     pub(crate) const EVENT_NAMES: u8 = 12;
     pub(crate) const DIRECTORY: u8 = 24;
     pub(crate) const BPF_PROGRAMS: u8 = 25;
     pub(crate) const BPF_BTF: u8 = 26;
 
     /// The sections that [`Metadata`](super::Metadata) takes in.
-    pub(crate) const READ: [u8; 6] = [
+    pub(crate) const READ: [u8; 10] = [
+        HOSTNAME,
+        COMMAND_LINE,
+        BPF_PROGRAMS,
+        BPF_BTF,
         TRACING_DATA,
         BUILD_ID,
         OS_RELEASE,
@@ -59,6 +65,16 @@ impl EventInfo {
     pub fn is_tracepoint(&self) -> bool {
         self.tracepoint.is_some()
     }
+
+    /// Whether its samples have call chains.
+    pub fn has_call_chains(&self) -> bool {
+        self.layout.has(abi::PERF_SAMPLE_CALLCHAIN)
+    }
+
+    /// Whether its samples have times.
+    pub fn has_times(&self) -> bool {
+        self.layout.has(abi::PERF_SAMPLE_TIME)
+    }
 }
 
 /// A file's events and origin. In pipe mode it fills up as the first records are read.
@@ -71,10 +87,17 @@ pub struct Metadata {
     pub os_release: Option<String>,
     /// The recording machine's architecture.
     pub arch: Option<String>,
+    /// The recording machine's name.
+    pub hostname: Option<String>,
+    /// The recorder's arguments.
+    pub command_line: Vec<String>,
+    /// One more than the highest id of a CPU that was present.
+    pub present_cpus: Option<u32>,
+    pub(crate) lines: Lines,
     /// A path has several if containers had different files there.
     pub(crate) build_ids: FxHashMap<PathBuf, Vec<Vec<u8>>>,
     /// How many CPUs were online at the start.
-    pub(crate) online_cpus: Option<u32>,
+    pub online_cpus: Option<u32>,
     /// It grows as the file is read, ahead of the records that have been put in time order.
     pub(crate) outages: Vec<Outage>,
     positions: FxHashMap<u64, usize>,
@@ -140,7 +163,16 @@ impl Metadata {
             }
             feature::OS_RELEASE => self.os_release = Some(text(bytes.block32()?)),
             feature::ARCH => self.arch = Some(text(bytes.block32()?)),
-            feature::CPU_COUNTS => self.online_cpus = bytes.u32().and(bytes.u32()),
+            feature::CPU_COUNTS => {
+                (self.present_cpus, self.online_cpus) = (bytes.u32(), bytes.u32());
+            }
+            feature::HOSTNAME => self.hostname = Some(text(bytes.block32()?)),
+            feature::COMMAND_LINE => {
+                let words = (0..bytes.u32()?).map(|_| bytes.block32().map(text));
+                self.command_line = words.collect::<Option<_>>()?;
+            }
+            feature::BPF_PROGRAMS => self.lines.add_programs(bytes)?,
+            feature::BPF_BTF => self.lines.add_btf(bytes)?,
             feature::EVENT_NAMES => {
                 let (count, attr_size) = (bytes.u32()?, bytes.u32()?);
                 for event in self.events.iter_mut().take(count as usize) {

@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 use super::bytes::Put;
 use super::encode::Records;
 use super::header::{MAGIC, SIZE};
-use super::record::misc;
+use super::record::{kind, misc};
 use super::{Mapping, feature};
 use crate::error::{Context, Error, Result};
 use crate::sys::perf::ATTR_SIZE;
@@ -27,6 +27,25 @@ pub(crate) struct Declaration {
 
 /// Feature sections by their numbers.
 pub(crate) type Features = BTreeMap<u8, Vec<u8>>;
+
+/// Where a recording goes.
+pub(crate) trait Output: Send + Sync {
+    /// Appends the records and empties `records`.
+    fn append(&mut self, records: &mut Records) -> Result<()>;
+
+    /// Returns the size.
+    fn finish(self: Box<Self>, features: Features) -> Result<u64>;
+}
+
+impl Output for Writer {
+    fn append(&mut self, records: &mut Records) -> Result<()> {
+        Self::append(self, records)
+    }
+
+    fn finish(self: Box<Self>, features: Features) -> Result<u64> {
+        Self::finish(*self, features)
+    }
+}
 
 /// A file under a temporary name. Only [`Writer::finish`] touches the real one.
 pub(crate) struct Writer {
@@ -166,7 +185,7 @@ pub(crate) fn build_id_section<'a>(files: impl Iterator<Item = (&'a Path, Vec<u8
         };
         let kernel = path == Path::new(Mapping::KERNEL_NAME);
         let mode = if kernel { misc::KERNEL } else { misc::USER };
-        entries.framed(0, mode | misc::BUILD_ID_SIZE, |out| {
+        entries.framed(kind::BUILD_ID, mode | misc::BUILD_ID_SIZE, |out| {
             let mut field = [0; 24];
             field[..id.len()].copy_from_slice(&id);
             field[20] = length;

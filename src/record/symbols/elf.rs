@@ -2,17 +2,21 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{Endianness, ReadCache, SectionIndex};
 
-use super::files::open_regular;
+use super::dwarf::Tables;
+use super::plt::{self, Callee};
 use super::unwind::{ReturnAddress, Unwind};
 use crate::record::file::bytes::until_nul;
 
 type Data<'a, 'file> = &'a ReadCache<&'file File>;
+
+/// Its addresses, and its callee's name or else the address of the function that chooses that.
+type Stub = (Range<u64>, Result<Vec<u8>, u64>);
 
 #[derive(Debug, Default)]
 pub(super) struct Elf {
@@ -25,6 +29,8 @@ pub(super) struct Elf {
     /// Whether static functions have symbols too.
     has_symtab: bool,
     unwind: Option<Unwind>,
+    tables: OnceLock<Tables>,
+    stubs: Vec<Stub>,
     /// The string tables, one after the other.
     names: Vec<u8>,
 }
@@ -34,6 +40,15 @@ struct Function {
     start: u64,
     end: u64,
     name: usize,
+    binding: u8,
+}
+
+/// The function around an address.
+pub(super) struct Symbol<'a> {
+    pub(super) mangled: &'a [u8],
+    pub(super) offset: u64,
+    /// Whether it is only the stub that leads to the function.
+    pub(super) is_stub: bool,
 }
 
 impl Elf {
@@ -44,15 +59,15 @@ impl Elf {
             .or_else(|| Self::headers::<FileHeader32<Endianness>>(&data))
     }
 
-    pub(super) fn read(file: &File) -> Option<Self> {
+    pub(super) fn read(file: &File, debug: Option<&File>) -> Option<Self> {
         let mut elf = Self::read_headers(file)?;
-        let debug = debug_file(&elf.build_id).and_then(|path| open_regular(&path));
-        for data in [file].into_iter().chain(&debug).map(ReadCache::new) {
+        for data in [file].into_iter().chain(debug).map(ReadCache::new) {
             elf.add_sections::<FileHeader64<Endianness>>(&data)
                 .or_else(|| elf.add_sections::<FileHeader32<Endianness>>(&data));
         }
         elf.functions.sort_by_key(|function| function.start);
         elf.labels.sort_by_key(|label| label.start);
+        elf.stubs.sort_by_key(|stub| stub.0.start);
         Some(elf)
     }
 
@@ -86,12 +101,17 @@ impl Elf {
         let content = |name: &str| {
             let (_, section) = sections.section_by_name(endian, name.as_bytes())?;
             let bytes = section.data(endian, data).ok().filter(|b| !b.is_empty())?;
-            Some((section.sh_addr(endian).into(), bytes.to_vec()))
+            Some((section.sh_addr(endian).into(), bytes.into()))
         };
         if self.unwind.is_none() {
             let (frames, index) = (content(".eh_frame"), content(".eh_frame_hdr"));
             self.unwind = frames.map(|frames| Unwind::new(frames, index, endian, header));
         }
+        let stubs = plt::stubs((header.e_machine(endian), endian), &sections, data).into_iter();
+        self.stubs.extend(stubs.map(|(place, callee)| match callee {
+            Callee::Named(name) => (place, Ok(name.to_vec())),
+            Callee::Chosen(resolver) => (place, Err(resolver)),
+        }));
         for kind in [elf::SHT_SYMTAB, elf::SHT_DYNSYM] {
             let table = sections.symbols(endian, data, kind).ok()?;
             let Ok(strings) = sections.section(table.string_section()) else {
@@ -112,7 +132,12 @@ impl Elf {
                 );
                 if is_function && size > 0 {
                     let end = start.saturating_add(size);
-                    self.functions.push(Function { start, end, name });
+                    self.functions.push(Function {
+                        start,
+                        end,
+                        name,
+                        binding: symbol.st_bind(),
+                    });
                 } else if (is_function || is_label)
                     && let Ok(section) =
                         sections.section(SectionIndex(symbol.st_shndx(endian).into()))
@@ -123,7 +148,12 @@ impl Elf {
                             .saturating_add(section.sh_size(endian).into()),
                         _ => start.saturating_add(size),
                     };
-                    self.labels.push(Function { start, end, name });
+                    self.labels.push(Function {
+                        start,
+                        end,
+                        name,
+                        binding: symbol.st_bind(),
+                    });
                 }
             }
         }
@@ -135,9 +165,24 @@ impl Elf {
         base.checked_add(offset - place.start)
     }
 
-    /// The mangled name of the function at an offset in the file.
-    pub(super) fn function_at(&self, offset: u64) -> Option<&[u8]> {
+    /// The function at an offset in the file.
+    pub(super) fn function_at(&self, offset: u64) -> Option<Symbol<'_>> {
         let address = self.address_of(offset)?;
+        let stub = self.stubs[..self.stubs.partition_point(|stub| stub.0.start <= address)].last();
+        let Some((place, callee)) = stub.filter(|stub| address < stub.0.end) else {
+            return self.symbol_at(address);
+        };
+        Some(Symbol {
+            mangled: match callee {
+                Ok(name) => name,
+                Err(resolver) => self.symbol_at(*resolver)?.mangled,
+            },
+            offset: address - place.start,
+            is_stub: true,
+        })
+    }
+
+    fn symbol_at(&self, address: u64) -> Option<Symbol<'_>> {
         let functions = nearest(&self.functions, address);
         self.name_among(functions, address).or_else(|| {
             let labels = nearest(&self.labels, address);
@@ -150,11 +195,41 @@ impl Elf {
         })
     }
 
-    fn name_among(&self, aliases: &[Function], address: u64) -> Option<&[u8]> {
+    fn name_among(&self, aliases: &[Function], address: u64) -> Option<Symbol<'_>> {
         let holding = aliases.iter().filter(|function| address < function.end);
-        let names = holding.filter_map(|f| self.names.get(f.name..).map(until_nul));
-        // Of aliases, the shortest is the one that callers know.
-        names.min_by_key(|name| name.len())
+        let names = holding.filter_map(|f| Some((f, until_nul(self.names.get(f.name..)?))));
+        // The same alias as in perf's reports.
+        let (function, mangled) = names.min_by_key(|(function, name)| {
+            let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
+            let (is_weak, is_local) = (
+                function.binding == elf::STB_WEAK,
+                function.binding != elf::STB_GLOBAL,
+            );
+            (
+                is_weak,
+                is_local,
+                underscores,
+                std::cmp::Reverse(name.len()),
+            )
+        })?;
+        Some(Symbol {
+            mangled,
+            offset: address - function.start,
+            is_stub: false,
+        })
+    }
+
+    /// The unwind tables, and the address that they know an offset in the file by.
+    pub(super) fn tables_at(&self, offset: u64) -> Option<(&Tables, u64)> {
+        let (unwind, base) = (self.unwind.as_ref()?, self.segments.first()?.1);
+        let tables = self
+            .tables
+            .get_or_init(|| Tables::new(base, unwind.sections()));
+        // A return address can lie just past its segment.
+        let address = self
+            .address_of(offset)
+            .or_else(|| Some(self.address_of(offset.checked_sub(1)?)? + 1))?;
+        Some((tables, address))
     }
 
     /// Where the code at an offset in the file has its return address, if a chain needs mending.
@@ -170,11 +245,4 @@ fn nearest(sorted: &[Function], address: u64) -> &[Function] {
     let below = &sorted[..sorted.partition_point(|f| f.start <= address)];
     let start = below.last().map_or(0, |f| f.start);
     &below[below.partition_point(|f| f.start < start)..]
-}
-
-/// Where distributions install a stripped file's symbols.
-fn debug_file(build_id: &[u8]) -> Option<PathBuf> {
-    let (first, rest) = build_id.split_first()?;
-    let name = format!("{first:02x}/{}.debug", hex::encode(rest));
-    Some(Path::new("/usr/lib/debug/.build-id").join(name))
 }

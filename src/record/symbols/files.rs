@@ -1,7 +1,7 @@
 //! Finds the file that a process has mapped. Its path is not enough: each container has files of
 //! its own, and builds replace programs. So every candidate is checked, by build id or by inode.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{fstatfs, makedev};
 
-use super::build_id;
+use super::{build_id, cache, vdso};
 use crate::record::buffer::recorded_inode;
 use crate::record::file::{Inode, Mapping};
 use crate::record::synth::tasks;
@@ -29,18 +29,59 @@ pub(in crate::record) enum NotFound {
     Overwritten,
 }
 
+#[derive(Debug)]
+pub(in crate::record) struct Found {
+    pub(in crate::record) file: File,
+    /// The path by which it was opened.
+    pub(in crate::record) path: PathBuf,
+    /// The root folder of the processes that have it.
+    pub(in crate::record) root: PathBuf,
+}
+
+impl Found {
+    pub(in crate::record) fn try_clone(&self) -> std::io::Result<Self> {
+        let (file, path, root) = (self.file.try_clone()?, self.path.clone(), self.root.clone());
+        Ok(Self { file, path, root })
+    }
+}
+
 #[derive(Debug, Default)]
 pub(in crate::record) struct Finder {
+    /// Files that were opened while a path still led to them, by their recorded build ids.
+    pub(super) held: HashMap<Vec<u8>, Found>,
+    /// Whether a vDSO without a recorded id is not this kernel's.
+    pub(super) is_other_kernel: bool,
     /// One root folder for each mount namespace, and when they were listed.
     roots: Option<(Instant, Vec<PathBuf>)>,
 }
 
 impl Finder {
-    /// The mapped file, and the path by which it was opened.
-    pub(in crate::record) fn open(
-        &mut self,
-        mapping: &Mapping,
-    ) -> Result<(File, PathBuf), NotFound> {
+    pub(in crate::record) fn open(&mut self, mapping: &Mapping) -> Result<Found, NotFound> {
+        let id = mapping.build_id.as_ref();
+        let elsewhere = |file: File, path: PathBuf| {
+            is_mapped(&file, mapping).then(|| Found {
+                file,
+                path,
+                root: "/".into(),
+            })
+        };
+        let cached = |name| {
+            let path = cache::lookup(id?, name)?;
+            elsewhere(open_regular(&path)?, path)
+        };
+        if vdso::is_native(mapping) {
+            let own = vdso::copy().filter(|_| id.is_some() || !self.is_other_kernel);
+            let own = own.and_then(|file| elsewhere(file, mapping.path.clone()));
+            return own
+                .or_else(|| cached(cache::VDSO))
+                .ok_or(NotFound::Different);
+        }
+        let held = id.and_then(|id| self.held.get(id)?.try_clone().ok());
+        held.map_or_else(|| self.search(mapping), Ok)
+            .or_else(|why| cached(cache::PROGRAM).ok_or(why))
+    }
+
+    fn search(&mut self, mapping: &Mapping) -> Result<Found, NotFound> {
         let relative = (mapping.path.strip_prefix("/")).map_err(|_| NotFound::Missing)?;
         if mapping
             .inode
@@ -49,28 +90,31 @@ impl Finder {
             return Err(NotFound::Overwritten);
         }
         let mut failure = NotFound::Missing;
-        let mut check = |path: PathBuf, by_name: bool| {
+        let mut check = |root: &Path, link: Option<PathBuf>| {
+            let by_name = link.is_none();
+            let (path, root) = (link.unwrap_or_else(|| root.join(relative)), root.to_owned());
             let file = open_regular(&path)?;
-            let is_mapped = is_mapped(&file, mapping);
             if by_name {
                 failure = NotFound::Different;
             }
-            is_mapped.then_some((file, path))
+            is_mapped(&file, mapping).then_some(Found { file, path, root })
         };
-        let mut found = check(mapping.path.clone(), true);
+        let mut found = check("/".as_ref(), None);
         // An old record has nothing to check by, and its process id may be another's by now.
         if found.is_none() && (mapping.build_id.is_some() || mapping.inode.is_some()) {
-            let process = PathBuf::from(format!("/proc/{}", mapping.pid));
+            let process = tasks::folder(mapping.pid);
+            let root = process.join("root");
             let (start, end) = (mapping.start, mapping.start.wrapping_add(mapping.length));
-            found = check(process.join("root").join(relative), true)
+            found = check(&root, None)
                 // This one opens a deleted file too, but takes CAP_SYS_ADMIN.
-                .or_else(|| check(process.join(format!("map_files/{start:x}-{end:x}")), false))
-                // The process may have ended while its container lives.
                 .or_else(|| {
-                    self.roots()
-                        .iter()
-                        .find_map(|root| check(root.join(relative), true))
-                });
+                    check(
+                        &root,
+                        Some(process.join(format!("map_files/{start:x}-{end:x}"))),
+                    )
+                })
+                // The process may have ended while its container lives.
+                .or_else(|| self.roots().iter().find_map(|root| check(root, None)));
         }
         found.ok_or(failure)
     }
@@ -81,8 +125,11 @@ impl Finder {
         let list = || {
             // The lowest id of a namespace wins, as the likeliest to live on.
             let roots = tasks::processes().into_iter().rev().filter_map(|pid| {
-                let namespace = fs::read_link(format!("/proc/{pid}/ns/mnt")).ok()?;
-                let root = PathBuf::from(format!("/proc/{pid}/root"));
+                let process = tasks::folder(pid);
+                let (namespace, root) = (
+                    fs::read_link(process.join("ns/mnt")).ok()?,
+                    process.join("root"),
+                );
                 Some(((namespace, fs::read_link(&root).ok()?), root))
             });
             let roots: BTreeMap<_, _> = roots.collect();

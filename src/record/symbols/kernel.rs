@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-use super::Location;
 use super::kallsyms::Kallsyms;
+use super::{Hit, Location};
 use crate::record::file::Mapping;
 use crate::record::synth::kernel::loaded_modules;
 use crate::record::synth::programs::Programs;
@@ -62,19 +62,29 @@ impl KernelSymbols {
 
     /// The function that holds `address`.
     pub fn lookup(&self, address: u64) -> Option<Location> {
+        self.find(address).map(|hit| hit.location)
+    }
+
+    pub(in crate::record) fn find(&self, address: u64) -> Option<Hit> {
         let after = self.others.partition_point(|entry| entry.0 <= address);
         let other = self.others[..after].last();
         let own = self.own.at_or_below(address);
         match other {
             Some((start, location)) if own.as_ref().is_none_or(|own| own.address < *start) => {
-                (self.reaches(*start, location, address)).then(|| location.clone())
+                (self.reaches(*start, location, address))
+                    .then(|| Hit::in_kernel(location.clone(), address - start))
             }
             _ => {
                 let own = own.filter(|own| {
                     let marks_an_end = matches!(own.name, "_etext" | "_einittext");
                     own.is_code && !marks_an_end && address - own.address < MAX_FUNCTION
                 });
-                own.map(|own| Location::new(Mapping::KERNEL_NAME, Some(own.name)))
+                own.map(|own| {
+                    Hit::in_kernel(
+                        Location::new(Mapping::KERNEL_NAME, Some(own.name)),
+                        address - own.address,
+                    )
+                })
             }
         }
     }

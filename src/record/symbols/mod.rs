@@ -3,14 +3,20 @@
 //! [`KernelSymbols`] and [`AddressSpace`] work on the live machine and need no recording.
 
 pub(super) mod build_id;
+pub(super) mod cache;
+mod debug;
+pub(super) mod dwarf;
 mod elf;
 pub(super) mod files;
+mod jit;
 pub(super) mod kallsyms;
 mod kernel;
 pub(crate) mod live;
 mod objects;
+mod plt;
 mod unwind;
 mod user;
+pub(super) mod vdso;
 
 use std::sync::Arc;
 
@@ -34,5 +40,25 @@ impl Location {
     pub(super) fn new(object: &str, symbol: Option<&str>) -> Self {
         let (object, symbol) = (object.into(), symbol.map(Into::into));
         Self { object, symbol }
+    }
+}
+
+/// A [`Location`], with what a listing of single addresses shows besides.
+#[derive(Clone, Debug)]
+pub(super) struct Hit {
+    pub(super) location: Location,
+    /// From the function's start.
+    pub(super) offset: u64,
+    /// For a process, the file's path and the offset in it.
+    pub(super) file: Option<(Arc<str>, u64)>,
+}
+
+impl Hit {
+    pub(super) fn in_kernel(location: Location, offset: u64) -> Self {
+        Self {
+            location,
+            offset,
+            file: None,
+        }
     }
 }

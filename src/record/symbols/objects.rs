@@ -1,6 +1,6 @@
 //! The mapped files, each read once.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -9,17 +9,22 @@ use std::time::SystemTime;
 
 use rustc_hash::FxHashMap;
 
+use super::dwarf::{Caches, Tables, Walk};
 use super::elf::Elf;
-use super::files::{Finder, NotFound};
-use super::{Location, ReturnAddress};
+use super::files::{Finder, Found, NotFound};
+use super::jit::{self, JitMap};
+use super::{Hit, Location, ReturnAddress, debug, vdso};
 use crate::record::Warning;
-use crate::record::file::{Inode, Mapping};
+use crate::record::file::Mapping;
 
 /// The symbol tables of files, each read once for all processes.
 #[derive(Debug, Default)]
 pub struct Objects {
     files: Files,
     demangled: FxHashMap<Vec<u8>, Arc<str>>,
+    /// By process, each with its path.
+    generated: FxHashMap<u32, Option<(JitMap, Arc<str>)>>,
+    caches: Option<Caches>,
 }
 
 #[derive(Debug, Default)]
@@ -34,8 +39,9 @@ struct Files {
 #[derive(Debug)]
 struct Object {
     name: Arc<str>,
-    build_id: Option<Vec<u8>>,
-    inode: Option<Inode>,
+    path: Arc<str>,
+    /// The first mapping of it.
+    mapping: Mapping,
     /// Where it was found, and when it had last been written.
     source: Result<(PathBuf, Option<SystemTime>), NotFound>,
     elf: Option<Elf>,
@@ -45,8 +51,10 @@ struct Object {
 
 impl Object {
     fn is_of(&self, mapping: &Mapping) -> bool {
-        self.build_id == mapping.build_id
-            && (self.build_id.is_some() || self.inode == mapping.inode)
+        let own = &self.mapping;
+        own.build_id == mapping.build_id
+            && (own.build_id.is_some() || own.inode == mapping.inode)
+            && vdso::is_native(own) == vdso::is_native(mapping)
     }
 }
 
@@ -65,19 +73,24 @@ impl Files {
 
     fn read(&mut self, mapping: &Mapping) -> Object {
         let mut elf = None;
-        let source = self.finder.open(mapping).and_then(|(file, path)| {
-            let written = file.metadata().and_then(|status| status.modified()).ok();
-            // `cp` over a file keeps its inode.
-            if mapping.build_id.is_none() && self.recorded.is_some() && written > self.recorded {
-                return Err(NotFound::Different);
-            }
-            elf = Elf::read(&file);
-            Ok((path, written))
-        });
+        let source = self
+            .finder
+            .open(mapping)
+            .and_then(|Found { file, path, root }| {
+                let written = file.metadata().and_then(|status| status.modified()).ok();
+                // `cp` over a file keeps its inode.
+                let is_newer = self.recorded.is_some() && written > self.recorded;
+                if mapping.build_id.is_none() && is_file(&mapping.path) && is_newer {
+                    return Err(NotFound::Different);
+                }
+                let debug = debug::find(&file, &root, &mapping.path);
+                elf = Elf::read(&file, debug.as_ref().map(|found| &found.0));
+                Ok((path, written))
+            });
         Object {
             name: short_name(&mapping.path),
-            build_id: mapping.build_id.clone(),
-            inode: mapping.inode,
+            path: mapping.path.to_string_lossy().into(),
+            mapping: mapping.clone(),
             source,
             elf,
             return_addresses: FxHashMap::default(),
@@ -87,25 +100,94 @@ impl Files {
 
 impl Objects {
     /// For the mappings of a recording that was last written to at `recorded`.
-    pub(crate) fn as_of(recorded: Option<SystemTime>) -> Self {
-        let mut objects = Self::default();
-        objects.files.recorded = recorded;
-        objects
+    pub(in crate::record) fn set_recorded(&mut self, recorded: Option<SystemTime>) {
+        self.files.recorded = recorded;
     }
 
-    pub(super) fn locate(&mut self, mapping: &Mapping, offset: u64) -> Location {
-        let Object { name, elf, .. } = self.files.get(mapping);
-        let symbol = elf.as_ref().and_then(|elf| elf.function_at(offset));
-        let symbol = symbol.map(|name| {
-            if !self.demangled.contains_key(name) {
-                let mangled = String::from_utf8_lossy(name);
-                let plain = format!("{:#}", rustc_demangle::demangle(&mangled));
-                self.demangled.insert(name.to_vec(), plain.into());
+    /// For the mappings of a recording that was made under this release of the kernel.
+    pub(in crate::record) fn set_release(&mut self, release: Option<&str>) {
+        self.files.finder.is_other_kernel =
+            release != rustix::system::uname().release().to_str().ok();
+    }
+
+    /// Has these files stand for their build ids.
+    pub(in crate::record) fn hold(&mut self, files: HashMap<Vec<u8>, Found>) {
+        self.files.finder.held = files;
+    }
+
+    /// A mapping of each file that has been asked for.
+    pub(in crate::record) fn used(&self) -> Vec<Mapping> {
+        let objects = self.files.by_path.values().flatten();
+        objects.map(|object| object.mapping.clone()).collect()
+    }
+
+    pub(in crate::record) fn open(&mut self, mapping: &Mapping) -> Result<Found, NotFound> {
+        self.files.finder.open(mapping)
+    }
+
+    pub(super) fn locate(&mut self, mapping: &Mapping, address: u64, in_file: u64) -> Hit {
+        if let Some(hit) = self.locate_generated(mapping, address) {
+            return hit;
+        }
+        let Object {
+            name, path, elf, ..
+        } = self.files.get(mapping);
+        let found = elf.as_ref().and_then(|elf| elf.function_at(in_file));
+        let symbol = found.as_ref().map(|found| {
+            if !self.demangled.contains_key(found.mangled) {
+                self.demangled
+                    .insert(found.mangled.to_vec(), demangle(found.mangled).into());
             }
-            self.demangled[name].clone()
+            let plain = &self.demangled[found.mangled];
+            if found.is_stub {
+                format!("{plain}@plt").into()
+            } else {
+                plain.clone()
+            }
         });
-        let object = name.clone();
-        Location { object, symbol }
+        Hit {
+            location: Location {
+                object: name.clone(),
+                symbol,
+            },
+            offset: found.map_or(0, |found| found.offset),
+            file: Some((path.clone(), in_file)),
+        }
+    }
+
+    fn locate_generated(&mut self, mapping: &Mapping, address: u64) -> Option<Hit> {
+        let pid = jit::is_anonymous(mapping).then_some(mapping.pid)?;
+        let read = || JitMap::of_process(pid).map(|(map, path)| (map, path.into()));
+        let (map, path) = self.generated.entry(pid).or_insert_with(read).as_ref()?;
+        let (symbol, offset) = map.function_at(address).unzip();
+        Some(Hit {
+            location: Location {
+                object: format!("[JIT] tid {pid}").into(),
+                symbol,
+            },
+            offset: offset.unwrap_or(0),
+            file: Some((path.clone(), address)),
+        })
+    }
+
+    /// Takes `walk` from an offset in a mapped file to the caller.
+    pub(super) fn step(
+        &mut self,
+        mapping: &Mapping,
+        offset: u64,
+        walk: &mut Walk<'_>,
+    ) -> Option<u64> {
+        let caches = self.caches.get_or_insert_default();
+        match self
+            .files
+            .get(mapping)
+            .elf
+            .as_ref()
+            .and_then(|elf| elf.tables_at(offset))
+        {
+            Some((tables, address)) => walk.step(tables, address, caches),
+            None => walk.step(&Tables::default(), walk.address, caches),
+        }
     }
 
     pub(super) fn return_address(
@@ -125,6 +207,7 @@ impl Objects {
     /// For a mapping that has just been made: forgets its file if that has been written since it
     /// was read, or was not found.
     pub(super) fn refresh(&mut self, mapping: &Mapping) {
+        self.generated.remove(&mapping.pid);
         let is_current = |object: &Object| {
             object.source.as_ref().is_ok_and(|(path, written)| {
                 let now = fs::metadata(path).and_then(|status| status.modified());
@@ -137,11 +220,18 @@ impl Objects {
     }
 
     /// One warning for each path whose file was needed and not found.
-    pub(crate) fn warnings(self) -> impl Iterator<Item = Warning> {
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = Warning> + use<> {
         let mut failures = BTreeSet::new();
-        for (path, objects) in self.files.by_path {
-            let worst = objects.into_iter().filter_map(|o| o.source.err()).max();
-            failures.extend(worst.filter(|_| is_file(&path)).map(|why| (path, why)));
+        for (path, objects) in &self.files.by_path {
+            let worst = objects
+                .iter()
+                .filter_map(|o| o.source.as_ref().err().copied())
+                .max();
+            failures.extend(
+                worst
+                    .filter(|_| is_file(path))
+                    .map(|why| (path.clone(), why)),
+            );
         }
         failures.into_iter().map(|(path, why)| match why {
             NotFound::Missing => Warning::MissingFile(path),
@@ -149,6 +239,27 @@ impl Objects {
             NotFound::Overwritten => Warning::Overwritten(path),
         })
     }
+}
+
+/// Without hashes, parameters and return types, as in perf.
+fn demangle(name: &[u8]) -> String {
+    let text = String::from_utf8_lossy(name);
+    let rust = rustc_demangle::try_demangle(&text).map(|plain| format!("{plain:#}"));
+    let cxx = || {
+        let options = cpp_demangle::DemangleOptions::new()
+            .no_params()
+            .no_return_type();
+        // It would take a C function such as `f` for a type, and show a clone's suffix as a remark.
+        let stem = text
+            .split(['.', '@'])
+            .next()
+            .filter(|stem| stem.starts_with("_Z"))?;
+        cpp_demangle::Symbol::new(stem)
+            .ok()?
+            .demangle_with_options(&options)
+            .ok()
+    };
+    rust.ok().or_else(cxx).unwrap_or_else(|| text.to_string())
 }
 
 /// Memory that no file backs has names such as `[vdso]` and `//anon`.

@@ -2,6 +2,8 @@
 
 use std::sync::OnceLock;
 
+use framehop::ExplicitModuleSectionInfo;
+
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, EndianSlice,
     FrameDescriptionEntry, RegisterRule, RunTimeEndian, UnwindContext, UnwindSection, Vendor,
@@ -9,6 +11,8 @@ use gimli::{
 };
 use object::read::elf::FileHeader;
 use object::{Endian, Endianness, elf};
+
+use super::dwarf::Bytes;
 
 type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
 
@@ -66,9 +70,11 @@ impl ReturnAddress {
 
 #[derive(Debug)]
 pub(super) struct Unwind {
-    frames: Vec<u8>,
+    frames: Bytes,
     /// `.eh_frame_hdr`, which static programs may lack.
-    header: Vec<u8>,
+    header: Bytes,
+    /// The addresses of those two.
+    starts: [u64; 2],
     /// In its place, each entry's start address and offset.
     index: OnceLock<Vec<(u64, usize)>>,
     bases: BaseAddresses,
@@ -80,8 +86,8 @@ pub(super) struct Unwind {
 impl Unwind {
     /// Takes the address and the content of `.eh_frame` and of `.eh_frame_hdr`.
     pub(super) fn new(
-        frames: (u64, Vec<u8>),
-        header: Option<(u64, Vec<u8>)>,
+        frames: (u64, Bytes),
+        header: Option<(u64, Bytes)>,
         endian: Endianness,
         file: &impl FileHeader<Endian = Endianness>,
     ) -> Self {
@@ -89,6 +95,7 @@ impl Unwind {
         let bases = BaseAddresses::default();
         Self {
             bases: bases.set_eh_frame(frames.0).set_eh_frame_hdr(header.0),
+            starts: [frames.0, header.0],
             frames: frames.1,
             header: header.1,
             index: OnceLock::new(),
@@ -99,6 +106,18 @@ impl Unwind {
             },
             machine: file.e_machine(endian),
             address_size: if file.is_type_64() { 8 } else { 4 },
+        }
+    }
+
+    pub(super) fn sections(&self) -> ExplicitModuleSectionInfo<Bytes> {
+        let range =
+            |start: u64, bytes: &Bytes| Some(start..start.saturating_add(bytes.len() as u64));
+        ExplicitModuleSectionInfo {
+            eh_frame_svma: range(self.starts[0], &self.frames),
+            eh_frame: Some(self.frames.clone()),
+            eh_frame_hdr_svma: range(self.starts[1], &self.header),
+            eh_frame_hdr: Some(self.header.clone()).filter(|header| !header.is_empty()),
+            ..Default::default()
         }
     }
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Location, Objects, ReturnAddress};
+use super::dwarf::Walk;
+use super::{Hit, Location, Objects, ReturnAddress};
 use crate::record::file::Mapping;
 use crate::record::synth::tasks;
 
@@ -58,8 +59,23 @@ impl AddressSpace {
 
     /// The file and function at `address`. `None` if nothing is mapped there.
     pub fn lookup(&self, address: u64, objects: &mut Objects) -> Option<Location> {
+        self.find(address, objects).map(|hit| hit.location)
+    }
+
+    pub(in crate::record) fn find(&self, address: u64, objects: &mut Objects) -> Option<Hit> {
         let mapping = self.mapping_at(address)?;
-        Some(objects.locate(mapping, file_offset(mapping, address)))
+        Some(objects.locate(mapping, address, file_offset(mapping, address)))
+    }
+
+    /// Takes `walk` to the caller, and gives the return address, if that lies in code.
+    pub(in crate::record) fn step(
+        &self,
+        walk: &mut Walk<'_>,
+        objects: &mut Objects,
+    ) -> Option<u64> {
+        let mapping = self.mapping_at(walk.address - walk.steps.min(1))?;
+        let caller = objects.step(mapping, file_offset(mapping, walk.address), walk)?;
+        self.mapping_at(caller.checked_sub(1)?).map(|_| caller)
     }
 
     /// Where the code at `address` has its return address, if a chain needs mending.

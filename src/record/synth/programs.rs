@@ -8,6 +8,7 @@ use libbpf_rs::libbpf_sys as ffi;
 use super::kernel::LazyKallsyms;
 use crate::error::{Context, Result};
 use crate::record::file::bytes::{Put, text};
+use crate::record::file::encode::Records;
 use crate::record::file::writer::Features;
 use crate::record::file::{BpfEvent, Ksymbol, feature};
 use crate::sys::bpf::{function_names, program_by_id, program_ids};
@@ -122,6 +123,8 @@ fn symbol_name(tag: [u8; 8], suffix: &str) -> String {
 pub(in crate::record) struct Programs {
     by_id: BTreeMap<u32, Program>,
     btf: BTreeMap<u32, Vec<u8>>,
+    /// The programs that [`Programs::announce`] has yet to write, and whether their BTF is new.
+    fresh: Vec<(u32, bool)>,
 }
 
 impl Programs {
@@ -159,7 +162,8 @@ impl Programs {
         let action = format!("describe BPF program {id}");
         let (info, arrays) = sys::program_arrays(program.as_fd()).context(&action)?;
         let function_names = function_names(program.as_fd())?;
-        if info.btf_id != 0 && !self.btf.contains_key(&info.btf_id) {
+        let has_new_btf = info.btf_id != 0 && !self.btf.contains_key(&info.btf_id);
+        if has_new_btf {
             let raw = sys::btf_by_id(info.btf_id).context(&action)?;
             self.btf.insert(info.btf_id, raw);
         }
@@ -169,6 +173,7 @@ impl Programs {
             function_names,
         };
         self.by_id.insert(id, program);
+        self.fresh.push((id, has_new_btf));
         Ok(())
     }
 
@@ -177,24 +182,40 @@ impl Programs {
     }
 
     pub(in crate::record) fn add_sections(&self, features: &mut Features) {
+        features.extend(self.sections(self.iter().collect(), self.btf.keys().copied().collect()));
+    }
+
+    /// For pipe mode: the sections of each program that is new since the last call.
+    pub(in crate::record) fn announce(&mut self, out: &mut Records) {
+        for (id, has_new_btf) in std::mem::take(&mut self.fresh) {
+            let program = &self.by_id[&id];
+            let btf = Vec::from_iter(has_new_btf.then_some(program.info.btf_id));
+            for (number, section) in self.sections(vec![program], btf) {
+                out.feature(number, &section);
+            }
+        }
+    }
+
+    fn sections(&self, mut programs: Vec<&Program>, btf: Vec<u32>) -> Features {
         // perf would follow a hidden array's count into the wrong data.
-        let visible: Vec<_> = self.iter().filter(|program| !program.is_hidden()).collect();
-        let (mut programs, mut types) = (Vec::new(), Vec::new());
-        programs.count32(visible.len());
-        for program in &visible {
-            program.encode(&mut programs);
+        programs.retain(|program| !program.is_hidden());
+        let mut features = Features::new();
+        if !programs.is_empty() {
+            let out = features.entry(feature::BPF_PROGRAMS).or_default();
+            out.count32(programs.len());
+            for program in programs {
+                program.encode(out);
+            }
         }
-        types.count32(self.btf.len());
-        for (&id, raw) in &self.btf {
-            types.put::<u32>(id);
-            types.count32(raw.len());
-            types.extend_from_slice(raw);
+        if !btf.is_empty() {
+            let out = features.entry(feature::BPF_BTF).or_default();
+            out.count32(btf.len());
+            for id in btf {
+                out.put::<u32>(id);
+                out.count32(self.btf[&id].len());
+                out.extend_from_slice(&self.btf[&id]);
+            }
         }
-        if !visible.is_empty() {
-            features.insert(feature::BPF_PROGRAMS, programs);
-        }
-        if !self.btf.is_empty() {
-            features.insert(feature::BPF_BTF, types);
-        }
+        features
     }
 }

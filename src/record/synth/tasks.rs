@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use crate::cpu::{CpuId, CpuSet};
 use crate::record::file::{Comm, Inode, Mapping, Task};
@@ -88,9 +89,35 @@ fn parse_stat(stat: &[u8]) -> Option<(String, u32)> {
     Some((name, parent.parse().ok()?))
 }
 
+/// The folder that shows a process's memory and files. Its own stops doing so when its main thread ends.
+pub(in crate::record) fn folder(pid: u32) -> PathBuf {
+    let of = |tid| PathBuf::from(format!("/proc/{tid}"));
+    let has_ended = |tid| fs::read_link(of(tid).join("root")).is_err();
+    let others = has_ended(pid).then(|| numbered_entries(&format!("/proc/{pid}/task")));
+    of(others
+        .into_iter()
+        .flatten()
+        .find(|&tid| !has_ended(tid))
+        .unwrap_or(pid))
+}
+
+/// The id that a running process has in its own PID namespace.
+pub(in crate::record) fn innermost_id(pid: u32) -> Option<u32> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let ids = status
+        .lines()
+        .find_map(|line| line.strip_prefix("NStgid:"))?;
+    ids.split_whitespace().last()?.parse().ok()
+}
+
 /// A process's executable mappings.
 pub(in crate::record) fn mappings(pid: u32) -> Vec<Mapping> {
-    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    mappings_in(&folder(pid), pid)
+}
+
+pub(in crate::record) fn mappings_in(folder: &Path, pid: u32) -> Vec<Mapping> {
+    let maps = fs::read(folder.join("maps")).unwrap_or_default();
     let lines = maps.split(|&byte| byte == b'\n');
     lines.filter_map(|line| parse_mapping(pid, line)).collect()
 }

@@ -9,6 +9,7 @@ mod go_test;
 mod kselftest;
 mod libtest;
 mod pytest;
+mod wheel;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

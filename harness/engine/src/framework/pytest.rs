@@ -8,34 +8,58 @@ use kmatrix_model::config::Suite;
 use kmatrix_model::verdict::{Cause, Outcome, Parsed, Parser, Stream, Verdict, brief, failure_for};
 use kmatrix_model::yaml::Section;
 
-use super::{Builder, Built, Driver, Framework, Needs, Program, Test, Tests};
+use super::{Builder, Built, Driver, Framework, Needs, Program, Test, Tests, wheel};
 use crate::store::cache::{self, Kind};
+use crate::toolchain::link;
 
 const PLUGIN: &str = include_str!("kmatrix_pytest.py");
 /// Starts each of the plug-in's lines.
 const MARK: &str = "kmatrix-pytest: ";
 
 /// pytest and unittest tests; one process and one result for each.
-#[derive(Default, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Pytest {
     /// Files and folders with tests. Default: what pytest finds by itself.
     paths: Vec<String>,
     /// More arguments for pytest, such as -k or -m with its expression.
     args: Vec<String>,
+    /// The folder of a maturin project, whose abi3 wheel is built for the guest and can be imported.
+    wheel: Option<String>,
+    /// Debian packages with the libraries that the wheel links, such as libelf-dev and libelf1.
+    libraries: Vec<String>,
 }
 
 impl Framework for Pytest {
     const KEY: &str = "pytest";
 
     fn parse(options: &Section, _: &Suite) -> Result<Result<Self, String>> {
-        options.parse().map(Ok)
+        let own: Self = options.parse()?;
+        Ok(if own.wheel.is_none() && !own.libraries.is_empty() {
+            Err("`libraries` goes with `wheel`".into())
+        } else {
+            Ok(own)
+        })
     }
 
-    fn needs(&self, _: Arch) -> Needs {
+    fn needs(&self, arch: Arch) -> Needs {
         Needs {
+            libraries: (!self.libraries.is_empty()).then(|| link::libraries(arch, &self.libraries)),
+            is_compiled: self.wheel.is_some(),
             packages: &["python3-pytest"],
-            sources: &["*.py", "*.toml", "*.ini", "*.cfg"],
+            sources: match self.wheel {
+                None => &["*.py", "*.toml", "*.ini", "*.cfg"],
+                Some(_) => &[
+                    "*.py",
+                    "*.toml",
+                    "*.ini",
+                    "*.cfg",
+                    "*.rs",
+                    "*.c",
+                    "*.h",
+                    ":!*target/*",
+                ],
+            },
             ..Needs::default()
         }
     }
@@ -52,21 +76,23 @@ impl Framework for Pytest {
             let argv = vec!["python3".into(), plugin.display().to_string()];
             // Names of parameters must not depend on the order of a set.
             let mut env = vec![("PYTHONHASHSEED".into(), "0".into())];
+            let build = |folder| wheel::build(builder, &project.join(folder), &own.libraries);
+            let site = own
+                .wheel
+                .as_ref()
+                .map(build)
+                .transpose()?
+                .map(|made| made.join("site"));
             // On the host such a project would be installed.
-            env.extend(
-                Some(project.join("src"))
-                    .filter(|src| src.is_dir())
-                    .map(|src| ("PYTHONPATH".into(), src.display().to_string())),
-            );
-            let driver = Self {
-                paths: own.paths.clone(),
-                args: own.args.clone(),
-            };
+            let imported = site
+                .clone()
+                .or(Some(project.join("src")).filter(|src| src.is_dir()));
+            env.extend(imported.map(|folder| ("PYTHONPATH".into(), folder.display().to_string())));
             Ok(vec![Program {
                 env: env.into_iter().collect(),
-                files: vec![plugin],
+                files: site.into_iter().chain([plugin]).collect(),
                 sources: vec![project.clone()],
-                ..Program::new(argv, project, driver)
+                ..Program::new(argv, project, own.clone())
             }])
         };
         suites.iter().map(program).collect()

@@ -62,9 +62,8 @@ impl Tool {
             Self::Clang => "compiles BPF, and C for other architectures".into(),
             Self::Go => "builds Go suites".into(),
             Self::Lld => "links for other architectures where there is no Rust".into(),
-            Self::Python | Self::Pip | Self::Depmod | Self::File => {
-                "is needed by the virtme-ng launcher".into()
-            }
+            Self::Python | Self::Pip => "installs virtme-ng and maturin".into(),
+            Self::Depmod | Self::File => "is needed by the virtme-ng launcher".into(),
             Self::Gcc | Self::Make | Self::Flex | Self::Bison | Self::Bc | Self::Pahole => {
                 "builds kernels".into()
             }

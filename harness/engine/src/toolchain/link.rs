@@ -209,9 +209,14 @@ impl Linking {
         // At a random address, each process's code would have to be translated anew by QEMU.
         let common =
             ["-Ctarget-feature=+crt-static", "-Crelocation-model=static"].map(String::from);
+        self.apply_shared(cargo, &[flags, &common].concat())
+    }
+
+    /// As [`Self::apply`], for a shared library.
+    pub fn apply_shared(&self, cargo: &duct::Expression, flags: &[String]) -> duct::Expression {
         let cargo = cargo.env(
             "CARGO_ENCODED_RUSTFLAGS",
-            [flags, &self.flags, &common].concat().join("\x1f"),
+            [flags, &self.flags].concat().join("\x1f"),
         );
         (self.env.iter()).fold(cargo, |cargo, (name, value)| cargo.env(name, value))
     }

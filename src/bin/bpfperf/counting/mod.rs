@@ -2,9 +2,15 @@
 
 pub mod cost;
 pub mod features;
+pub mod list;
 mod output;
+mod places;
+mod repeat;
 mod report;
+mod run;
+mod screen;
 pub mod stat;
+pub mod top;
 
 /// An error with its causes, on one line.
 fn explain(error: &bpfperf::Error) -> String {

@@ -15,8 +15,10 @@ use anyhow::{Context, Result};
 use bpfperf::counter::Value;
 use serde_json::json;
 
+use super::places::Place;
 use super::report::{Line, Report};
 use crate::recording::output::append_to;
+use crate::spread::Spread;
 
 /// Intervals from one heading to the next.
 const HEADING_PERIOD: u64 = 25;
@@ -99,10 +101,36 @@ impl Output {
         report.warnings.iter().try_for_each(|w| self.warn(w))
     }
 
+    /// As [`summary`](Self::summary), for the mean of several runs.
+    pub fn mean(&mut self, title: &str, report: &Report, elapsed: &Spread) -> Result<()> {
+        let mut text = self.lines(report, None);
+        if self.style == Style::Table {
+            text = format!(
+                "\n Performance counter stats for {title} ({} runs):\n\n{text}\n",
+                elapsed.count
+            );
+            let (mean, error, percent) = (
+                elapsed.mean() / 1e9,
+                elapsed.error() / 1e9,
+                elapsed.error_percent(),
+            );
+            writeln!(
+                text,
+                "{mean:18.6} +- {error:.6} seconds time elapsed  ( +-{percent:6.2}% )\n"
+            )?;
+        }
+        self.write(&text)?;
+        report.warnings.iter().try_for_each(|w| self.warn(w))
+    }
+
     pub fn interval(&mut self, time: Duration, report: &Report) -> Result<()> {
         if self.style == Style::Table && self.intervals.is_multiple_of(HEADING_PERIOD) {
-            let per_cpu = report.lines.iter().any(|line| line.cpu.is_some());
-            let cpu = if per_cpu { "cpu    " } else { "" };
+            let cpu = match report.lines.first().map(|line| &line.place) {
+                Some(Place::Cpu(_)) => "cpu    ".to_owned(),
+                Some(Place::Cpus(kind, ..)) => format!("{kind:16} cpus "),
+                Some(Place::Thread(..)) => format!("{:>25}", "comm-pid "),
+                _ => String::new(),
+            };
             self.write(&format!(
                 "#           time {cpu}            counts unit events\n"
             ))?;
@@ -136,15 +164,20 @@ fn local_time() -> String {
     text.to_string_lossy().trim_end().to_owned()
 }
 
-fn value(line: &Line, clock_decimals: usize) -> String {
-    match line.value {
-        Value::Counted(ns) if line.is_clock => format!("{:.clock_decimals$}", ns as f64 / 1e6),
-        value => value.to_string(),
+fn value(line: &Line, decimals: usize) -> String {
+    match (line.value, line.scale) {
+        (Value::Counted(count), Some(scale)) => format!("{:.decimals$}", count as f64 * scale),
+        (value, _) => value.to_string(),
     }
 }
 
-fn unit(line: &Line) -> &'static str {
-    if line.is_clock { "msec" } else { "" }
+fn metric(line: &Line) -> Option<(f64, &'static str)> {
+    let (value, unit) = line.metric?;
+    let units = [(1e9, "G/sec"), (1e6, "M/sec"), (1e3, "K/sec")];
+    let fitting = units
+        .into_iter()
+        .find(|&(size, _)| unit == "/sec" && value >= size);
+    Some(fitting.map_or((value, unit), |(size, unit)| (value / size, unit)))
 }
 
 fn is_percentage(unit: &str) -> bool {
@@ -162,19 +195,26 @@ fn metric_value(value: f64, unit: &str) -> String {
 
 fn table(line: &Line, time: Option<&str>) -> String {
     let mut parts = Vec::from_iter(time.map(|time| format!("{time:>16} ")));
-    parts.extend(line.cpu.map(|cpu| format!("CPU{cpu:<4}")));
-    parts.push(format!("{:>18} {:<4} ", value(line, 2), unit(line)));
+    parts.push(match &line.place {
+        Place::All => String::new(),
+        Place::Cpu(cpu) => format!("CPU{cpu:<4}"),
+        Place::Cpus(_, name, cpus) => format!("{name:16} {:4} ", cpus.count().get()),
+        Place::Thread(name, tid) => format!("{name:>16}-{tid:<7} "),
+    });
+    parts.push(format!("{:>18} {:<4} ", value(line, 2), line.unit));
     parts.push(match &line.subject {
         Some((_, name)) => format!("{:<25} {name}", line.event),
         None => format!("{:<32}", line.event),
     });
-    parts.push(match line.metric {
+    parts.push(match metric(line) {
         Some((value, unit)) if is_percentage(unit) => {
             format!(" # {:>7}% {unit:<23}", metric_value(value, unit))
         }
         Some((value, unit)) => format!(" # {:>8} {unit:<23}", metric_value(value, unit)),
         None => " ".repeat(35),
     });
+    let error = line.error_percent.filter(|percent| *percent > 0.0);
+    parts.extend(error.map(|percent| format!("  ( +-{percent:6.2}% )")));
     if line.percent_running < 100.0 {
         parts.push(format!("  ({:.2}%)", line.percent_running));
     }
@@ -182,7 +222,7 @@ fn table(line: &Line, time: Option<&str>) -> String {
 }
 
 fn fields(line: &Line, time: Option<&str>, separator: &str) -> String {
-    // Only a cgroup's name can be anything, so only it is quoted when it needs to be.
+    // The name of a cgroup or a thread can be anything, so it is quoted when it needs to be.
     let quoted = |name: &String| {
         if name.contains('"') || (!separator.is_empty() && name.contains(separator)) {
             format!("\"{}\"", name.replace('"', "\"\""))
@@ -191,14 +231,18 @@ fn fields(line: &Line, time: Option<&str>, separator: &str) -> String {
         }
     };
     let mut fields = Vec::from_iter(time.map(|time| format!("{time:>16}")));
-    fields.extend(line.cpu.map(|cpu| format!("CPU{cpu}")));
-    fields.extend([value(line, 2), unit(line).to_owned(), line.event.clone()]);
+    match &line.place {
+        Place::All => {}
+        Place::Cpu(cpu) => fields.push(format!("CPU{cpu}")),
+        Place::Cpus(_, name, cpus) => fields.extend([name.clone(), cpus.count().get().to_string()]),
+        Place::Thread(name, tid) => fields.push(quoted(&format!("{name}-{tid}"))),
+    }
+    fields.extend([value(line, 2), line.unit.clone(), line.event.clone()]);
     fields.extend(line.subject.as_ref().map(|(_, name)| quoted(name)));
+    fields.extend(line.error_percent.map(|percent| format!("{percent:.2}%")));
     fields.push(line.running.as_nanos().to_string());
     fields.push(format!("{:.2}", line.percent_running));
-    let metric = line
-        .metric
-        .map(|(value, unit)| [metric_value(value, unit), unit.to_owned()]);
+    let metric = metric(line).map(|(value, unit)| [metric_value(value, unit), unit.to_owned()]);
     fields.extend(metric.unwrap_or_default());
     fields.join(separator)
 }
@@ -207,19 +251,31 @@ fn fields(line: &Line, time: Option<&str>, separator: &str) -> String {
 fn object(line: &Line, time: Option<&str>) -> String {
     let text = |text: &str| json!(text).to_string();
     let count = match line.value {
-        Value::Counted(number) if !line.is_clock => format!("{number}.000000"),
+        Value::Counted(number) if line.scale.is_none() => format!("{number}.000000"),
         _ => value(line, 6),
     };
-    let (metric, metric_unit) = line.metric.unwrap_or_default();
+    let (metric, metric_unit) = metric(line).unwrap_or_default();
     let mut members = Vec::from_iter(time.map(|time| ("interval", time.to_owned())));
-    members.extend(line.cpu.map(|cpu| ("cpu", text(&cpu.to_string()))));
+    match &line.place {
+        Place::All => {}
+        Place::Cpu(cpu) => members.push(("cpu", text(&cpu.to_string()))),
+        Place::Cpus(kind, name, cpus) => members.extend([
+            (*kind, text(name)),
+            ("aggregate-number", cpus.count().get().to_string()),
+        ]),
+        Place::Thread(name, tid) => members.push(("thread", text(&format!("{name}-{tid}")))),
+    }
     members.push(("counter-value", text(&count)));
-    members.push(("unit", text(unit(line))));
+    members.push(("unit", text(&line.unit)));
     members.push(("event", text(&line.event)));
     members.extend(
         line.subject
             .as_ref()
             .map(|(kind, name)| (*kind, text(name))),
+    );
+    members.extend(
+        line.error_percent
+            .map(|percent| ("variance", format!("{percent:.2}"))),
     );
     members.push(("event-runtime", line.running.as_nanos().to_string()));
     members.push(("pcnt-running", format!("{:.2}", line.percent_running)));
@@ -239,9 +295,11 @@ mod tests {
 
     fn multiplexed() -> Line {
         Line {
-            cpu: Some(CpuId::new(5)),
+            place: Place::Cpu(CpuId::new(5)),
             value: Value::Counted(1234),
-            is_clock: false,
+            scale: None,
+            unit: String::new(),
+            error_percent: None,
             event: "cycles:u".to_owned(),
             subject: Some(("cgroup", "a,\"b".to_owned())),
             running: Duration::from_nanos(500),

@@ -6,15 +6,27 @@
 
 use std::time::{Duration, Instant};
 
-use bpfperf::counter::{Amount, Count, Reading, Row, Runs, Shortfall, Value};
+use bpfperf::counter::{Amount, Count, Reading, Row, Runs, Value};
 use bpfperf::cpu::{CpuId, CpuSet};
+
+use super::places::{Place, Places, Split};
+
+/// The event that stands for the elapsed time.
+pub const DURATION: &str = "duration_time";
+
+const CACHES: [(&str, &str); 5] = [
+    ("l1-dcache", "of all L1-dcache accesses"),
+    ("l1-icache", "of all L1-icache accesses"),
+    ("llc", "of all LL-cache accesses"),
+    ("dtlb", "of all dTLB cache accesses"),
+    ("itlb", "of all iTLB cache accesses"),
+];
 
 /// What to show of a reading.
 pub struct View {
-    pub per_cpu: bool,
+    pub places: Places,
     pub per_row: bool,
     pub cpus: Option<CpuSet>,
-    pub online_at_start: CpuSet,
 }
 
 pub struct Report {
@@ -22,11 +34,15 @@ pub struct Report {
     pub warnings: Vec<String>,
 }
 
+#[derive(Clone)]
 pub struct Line {
-    pub cpu: Option<CpuId>,
+    pub place: Place,
     pub value: Value,
-    /// The value is in nanoseconds, and is shown in milliseconds.
-    pub is_clock: bool,
+    /// What turns the value into its unit, unless it is a plain count.
+    pub scale: Option<f64>,
+    pub unit: String,
+    /// The standard error of a mean.
+    pub error_percent: Option<f64>,
     pub event: String,
     /// The kind and name of the row: a cgroup or a program.
     pub subject: Option<(&'static str, String)>,
@@ -37,10 +53,10 @@ pub struct Line {
 
 impl View {
     /// `elapsed` is the time that the reading covers, and `start` is when counting began.
-    pub fn report(&self, reading: &Reading, elapsed: Duration, start: Instant) -> Report {
+    pub fn report(&mut self, reading: &Reading, elapsed: Duration, start: Instant) -> Report {
         let sum = [reading.sum()];
         let rows = if self.per_row { reading.rows() } else { &sum };
-        let columns = self.columns(&sum[0]);
+        let columns = self.places.of(&sum[0], self.cpus.as_ref());
         let (mut lines, mut warnings) = (Vec::new(), Vec::new());
         for gap in reading.gaps().iter().filter(|gap| self.shows(gap.cpu)) {
             warnings.push(format!(
@@ -54,7 +70,7 @@ impl View {
             let runs = row.runs().filter(|runs| runs.unmeasured() > 0)?;
             let (unmeasured, name) = (runs.unmeasured(), row.name());
             let unplaced = match runs.total() - runs.per_cpu().values().sum::<u64>() {
-                lacking @ 1.. if self.per_cpu || self.cpus.is_some() => {
+                lacking @ 1.. if self.is_split() || self.cpus.is_some() => {
                     format!("; {lacking} were on unknown CPUs, and are not among the runs shown")
                 }
                 _ => String::new(),
@@ -66,16 +82,29 @@ impl View {
         warnings.extend(unmeasured);
         for row in rows {
             for count in row.counts() {
-                let line = |cpu: &Option<CpuId>| self.line(row, count, *cpu, elapsed);
-                lines.extend(columns.iter().map(line));
+                let line = |place| self.line(row, count, place, elapsed);
+                let most = if count.event().name() == DURATION {
+                    1
+                } else {
+                    usize::MAX
+                };
+                lines.extend(columns.iter().take(most).map(line));
                 warnings.extend(self.shortfall(row, count));
             }
-            for &cpu in &columns {
-                lines.extend(self.runs_line(row, cpu, elapsed));
+            for place in &columns {
+                lines.extend(self.runs_line(row, place, elapsed));
             }
         }
-        warnings.extend(reading.shortfalls().map(describe));
+        warnings.extend(
+            reading
+                .shortfalls()
+                .map(|(what, times)| what.describe(times)),
+        );
         Report { lines, warnings }
+    }
+
+    fn is_split(&self) -> bool {
+        self.places.split != Split::None
     }
 
     fn shows(&self, cpu: CpuId) -> bool {
@@ -89,9 +118,9 @@ impl View {
         let (lacking, starved) = (shown(count.lacking()), shown(&count.never_scheduled()));
         let of = self.subject(row).map(|(_, name)| format!(" of {name}"));
         let event = format!("{}{}", count.event(), of.unwrap_or_default());
-        let amount = self.amount(count, None);
+        let amount = self.amount(count, &Place::All);
         match amount.value {
-            _ if self.per_cpu => None,
+            _ if self.places.split == Split::Cpu => None,
             Value::NotSupported if !lacking.is_empty() && !amount.enabled.is_zero() => {
                 Some(format!(
                     "{event} has no total, because CPUs {lacking} lack the event; the others counted {}",
@@ -105,34 +134,29 @@ impl View {
         }
     }
 
-    /// The CPUs that get a line each, or `None` for one line for all.
-    fn columns(&self, sum: &Row) -> Vec<Option<CpuId>> {
-        if !self.per_cpu {
-            return vec![None];
-        }
-        let cpus = self.cpus.clone().unwrap_or_else(|| {
-            let counted = sum.counts().iter().map(Count::cpus);
-            let all = counted.flat_map(|cpus| cpus.iter().collect::<Vec<_>>());
-            all.chain(&self.online_at_start).collect()
-        });
-        cpus.iter().map(Some).collect()
-    }
-
-    fn amount(&self, count: &Count, cpu: Option<CpuId>) -> Amount {
-        match (cpu, &self.cpus) {
-            (Some(cpu), _) => count.on(cpu),
-            (None, Some(cpus)) => count.on_cpus(cpus),
-            (None, None) => count.total(),
+    /// `None` stands for all.
+    fn cpus_of(&self, place: &Place) -> Option<CpuSet> {
+        match place {
+            Place::Cpu(cpu) => Some(CpuSet::from_iter([*cpu])),
+            Place::Cpus(_, _, cpus) => Some(cpus.clone()),
+            Place::All | Place::Thread(..) => self.cpus.clone(),
         }
     }
 
-    fn runs(&self, row: &Row, only: Option<CpuId>) -> Option<u64> {
-        if only.is_none() && self.cpus.is_none() {
-            return row.runs().map(Runs::total);
+    fn amount(&self, count: &Count, place: &Place) -> Amount {
+        if let Place::Thread(_, tid) = place
+            && let Some(amount) = count.of_thread(*tid)
+        {
+            return amount;
         }
-        let shown = |cpu| only.map_or(self.shows(cpu), |only| cpu == only);
-        let runs = row.runs()?.per_cpu().iter().filter(|&(cpu, _)| shown(cpu));
-        Some(runs.map(|(_, runs)| runs).sum())
+        self.cpus_of(place)
+            .map_or_else(|| count.total(), |cpus| count.on_cpus(&cpus))
+    }
+
+    fn runs(&self, row: &Row, place: &Place) -> Option<u64> {
+        let runs = row.runs()?;
+        let on = |cpus: CpuSet| cpus.iter().filter_map(|cpu| runs.per_cpu().get(cpu)).sum();
+        Some(self.cpus_of(place).map_or(runs.total(), on))
     }
 
     fn subject(&self, row: &Row) -> Option<(&'static str, String)> {
@@ -144,36 +168,56 @@ impl View {
         self.per_row.then(|| (kind, row.name().to_owned()))
     }
 
-    fn line(&self, row: &Row, count: &Count, cpu: Option<CpuId>, elapsed: Duration) -> Line {
-        let amount = self.amount(count, cpu);
+    fn line(&self, row: &Row, count: &Count, place: &Place, elapsed: Duration) -> Line {
+        let amount = self.amount(count, place);
         let percent_running = if amount.running == amount.enabled {
             100.0
         } else {
             100.0 * amount.running.div_duration_f64(amount.enabled)
         };
-        Line {
-            cpu,
+        let event = count.event();
+        let unit = if event.is_clock() {
+            Some((1e-6, "msec"))
+        } else {
+            event.unit()
+        };
+        let line = Line {
+            place: place.clone(),
             value: amount.value,
-            is_clock: count.event().is_clock(),
+            scale: unit.map(|unit| unit.0),
+            unit: unit.unwrap_or_default().1.to_owned(),
+            error_percent: None,
             event: count.event().to_string(),
             subject: self.subject(row),
             running: amount.running,
             percent_running,
-            metric: self.metric(row, count, cpu, elapsed),
+            metric: self.metric(row, count, place, elapsed),
+        };
+        if event.name() != DURATION {
+            return line;
+        }
+        Line {
+            value: Value::Counted(crate::tools::common::nanoseconds(elapsed)),
+            unit: "ns".to_owned(),
+            running: elapsed,
+            metric: None,
+            ..line
         }
     }
 
-    fn runs_line(&self, row: &Row, cpu: Option<CpuId>, elapsed: Duration) -> Option<Line> {
-        let runs = self.runs(row, cpu)?;
+    fn runs_line(&self, row: &Row, place: &Place, elapsed: Duration) -> Option<Line> {
+        let runs = self.runs(row, place)?;
         Some(Line {
-            cpu,
+            place: place.clone(),
             value: Value::Counted(runs),
-            is_clock: false,
+            scale: None,
+            unit: String::new(),
+            error_percent: None,
             event: "runs".to_owned(),
             subject: self.subject(row),
             running: elapsed,
             percent_running: 100.0,
-            metric: Some(rate(runs as f64 / elapsed.as_secs_f64())).filter(|m| m.0.is_finite()),
+            metric: Some((runs as f64 / elapsed.as_secs_f64(), "/sec")).filter(|m| m.0.is_finite()),
         })
     }
 
@@ -181,10 +225,10 @@ impl View {
         &self,
         row: &Row,
         count: &Count,
-        cpu: Option<CpuId>,
+        place: &Place,
         elapsed: Duration,
     ) -> Option<(f64, &'static str)> {
-        let number = |count: &Count| match self.amount(count, cpu).value {
+        let number = |count: &Count| match self.amount(count, place).value {
             Value::Counted(number) => Some(number as f64),
             _ => None,
         };
@@ -200,10 +244,10 @@ impl View {
         let clock = find(&|other| other.event().is_clock());
         let (value, is_clock) = (number(count)?, count.event().is_clock());
         // Unmeasured runs added nothing to the count. They are known only for all CPUs together.
-        let whole = row.runs().filter(|_| cpu.is_none() && self.cpus.is_none());
+        let whole = row.runs().filter(|_| self.cpus_of(place).is_none());
         let unmeasured = whole.map_or(0, Runs::unmeasured);
         let measured = self
-            .runs(row, cpu)
+            .runs(row, place)
             .map(|runs| runs.saturating_sub(unmeasured));
         let ratio = match (measured, &*name) {
             (Some(runs), _) if is_clock => Some((value / runs as f64, "ns per run")),
@@ -218,33 +262,17 @@ impl View {
             (_, "cache-misses") => {
                 other(&["cache-references"]).map(|all| (100.0 * value / all, "of all cache refs"))
             }
-            _ => None,
+            (_, misses) => {
+                let cache = CACHES
+                    .iter()
+                    .find(|cache| misses.strip_suffix("-load-misses") == Some(cache.0));
+                cache.and_then(|(name, unit)| {
+                    Some((100.0 * value / other(&[&format!("{name}-loads")])?, *unit))
+                })
+            }
         };
-        let metric = ratio.or_else(|| clock.map(|ns| rate(value * 1e9 / ns)));
+        let metric = ratio.or_else(|| clock.map(|ns| (value * 1e9 / ns, "/sec")));
         metric.filter(|(value, _)| value.is_finite())
-    }
-}
-
-fn describe((what, times): (&Shortfall, u64)) -> String {
-    match what {
-        Shortfall::Detached(program) => format!(
-            "{times} tasks and their children were not counted after their exec of {program:?}, \
-             which is set-user-id, set-group-id or unreadable; --bpf-counters counts them"
-        ),
-        Shortfall::UnseenExecs(why) => format!(
-            "a set-user-id program ends its task's count, and not all execs were checked for one: {why}"
-        ),
-        Shortfall::EarlyExits(why) => format!(
-            "tasks are not counted after sched_process_exit, which is before they close their files: {why}"
-        ),
-        Shortfall::LateMove => format!(
-            "after {times} moves between cgroups, a running task may have stayed charged to \
-             its old one until the next timer"
-        ),
-        Shortfall::DeepCgroup => {
-            "tasks that ran more than 64 levels below any of these cgroups were not counted".into()
-        }
-        other => unreachable!("the library is of the same version: {other:?}"),
     }
 }
 
@@ -253,11 +281,4 @@ fn split(count: &Count) -> (String, &str) {
     let name = count.event().name();
     let (name, modifiers) = name.split_once(':').unwrap_or((name, ""));
     (name.to_lowercase(), modifiers)
-}
-
-fn rate(per_second: f64) -> (f64, &'static str) {
-    let units = [(1e9, "G/sec"), (1e6, "M/sec"), (1e3, "K/sec")];
-    let fitting = units.into_iter().find(|&(size, _)| per_second >= size);
-    let (size, unit) = fitting.unwrap_or((1.0, "/sec"));
-    (per_second / size, unit)
 }

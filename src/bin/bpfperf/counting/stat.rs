@@ -7,24 +7,35 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use bpfperf::counter::{Cgroup, Counter, Program, Reading, Scope, Target};
+use bpfperf::counter::{Cgroup, Counter, Program, Scope, Target};
 use bpfperf::cpu::CpuSet;
 use bpfperf::event::Event;
 use bpfperf::workload::{Running, Supervisor, Wake, Workload};
 
 use super::output::{Output, Style};
-use super::report::{Report, View};
-use crate::loading::Filters;
+use super::places::{Places, Split};
+use super::repeat::Repeats;
+use super::report::{DURATION, View};
+use super::run::{Run, milliseconds};
+use crate::loading::{EventFlags, Filters};
 
 const DEFAULT_EVENTS: &str = "task-clock,context-switches,cpu-migrations,page-faults,\
                               cycles,instructions,branches,branch-misses";
+/// What each `-d` adds.
+const DETAILS: [&str; 3] = [
+    "L1-dcache-loads,L1-dcache-load-misses,LLC-loads,LLC-load-misses",
+    "L1-icache-loads,L1-icache-load-misses,dTLB-loads,dTLB-load-misses,iTLB-loads,iTLB-load-misses",
+    "L1-dcache-prefetches,L1-dcache-prefetch-misses",
+];
 
 #[derive(clap::Args)]
 #[expect(clippy::struct_excessive_bools, reason = "they are perf's flags")]
 pub struct Stat {
-    /// Events to count, such as `cycles:u,sched:sched_switch,r1a8`, or a BPF filter's file
-    #[arg(short, long, value_name = "EVENTS")]
-    event: Vec<String>,
+    #[command(flatten)]
+    events: EventFlags,
+    /// Add events of the caches; up to three times
+    #[arg(short, long, action = clap::ArgAction::Count)]
+    detailed: u8,
     #[command(flatten)]
     files: crate::loading::EventFiles,
 
@@ -66,9 +77,42 @@ pub struct Stat {
     #[arg(long, value_name = "MS")]
     timeout: Option<NonZeroU32>,
 
+    /// Start to count after MS milliseconds
+    #[arg(
+        short = 'D',
+        long,
+        value_name = "MS",
+        default_value = "0",
+        hide_default_value = true
+    )]
+    delay: u32,
+    /// Run the command N times, and print the mean and its standard error
+    #[arg(
+        short,
+        long,
+        value_name = "N",
+        requires = "command",
+        conflicts_with = "interval_print"
+    )]
+    repeat: Option<NonZeroU32>,
+
     /// Print each CPU's counts
-    #[arg(short = 'A', long)]
+    #[arg(short = 'A', long, group = "split")]
     no_aggr: bool,
+    /// Print each core's counts
+    #[arg(long, group = "split")]
+    per_core: bool,
+    /// Print each socket's counts
+    #[arg(long, group = "split")]
+    per_socket: bool,
+    /// Print the counts of each thread of -p or -t
+    #[arg(
+        long,
+        group = "split",
+        requires = "tasks",
+        conflicts_with = "bpf_counters"
+    )]
+    per_thread: bool,
     /// Print each BPF program's counts, not their sum
     #[arg(long, requires = "bpf_prog")]
     per_prog: bool,
@@ -96,48 +140,149 @@ pub struct Stat {
 }
 
 impl Stat {
-    pub fn run(self) -> Result<ExitCode> {
-        let lists = match &self.event[..] {
-            [] => &[DEFAULT_EVENTS.to_owned()],
-            given => given,
-        };
-        let (events, filters) = self.files.events(lists)?;
+    pub fn run(mut self) -> Result<ExitCode> {
+        self.complete_events();
+        let (events, mut filters) = self.files.events(&self.events)?;
+        // As in perf, a command only times events that cannot follow it.
+        self.all_cpus |= events.iter().any(Event::is_uncore)
+            && events
+                .iter()
+                .all(|event| event.is_uncore() || event.name() == DURATION);
+        let mut output = Output::open(self.output.as_deref(), self.append, self.style())?;
+        let (mut repeats, mut status) = (Repeats::default(), 0);
+        // It outlives the runs, so that a signal between two of them is not lost.
+        let mut signals = Supervisor::new(if self.is_repeated() {
+            &[libc::SIGINT, libc::SIGTERM]
+        } else {
+            &[]
+        })?;
+        for _ in 0..self.repeat.map_or(1, NonZeroU32::get) {
+            let own = self.count(&events, &mut filters, &mut output, &mut repeats)?;
+            status = if status == 0 { own } else { status };
+            if signals.wait(Some(Instant::now()))? == Wake::Signal {
+                break;
+            }
+        }
+        if self.is_repeated() {
+            output.mean(&self.title(), &repeats.mean(), &repeats.elapsed)?;
+        }
+        filters.discard();
+        Ok(status.into())
+    }
+
+    fn is_repeated(&self) -> bool {
+        self.repeat.is_some_and(|count| count.get() > 1)
+    }
+
+    fn complete_events(&mut self) {
+        let lists = &mut self.events.0;
+        let default = lists.is_empty().then_some(DEFAULT_EVENTS);
+        let added = default
+            .iter()
+            .chain(DETAILS.iter().take(self.detailed.into()));
+        lists.extend(added.map(|list| (list.to_string(), Vec::new())));
+        // The kernel has no such event, so one that never fires keeps its place.
+        let stand_in = format!("software/dummy,name={DURATION}/u");
+        for (list, _) in lists
+            .iter_mut()
+            .filter(|list| list.0.to_lowercase().contains(DURATION))
+        {
+            let items = Event::split_list(list).into_iter();
+            let items = items.map(|item| {
+                if item.eq_ignore_ascii_case(DURATION) {
+                    &stand_in
+                } else {
+                    item
+                }
+            });
+            *list = items.collect::<Vec<_>>().join(",");
+        }
+    }
+
+    /// Runs the command once, if there is one, and gives its status.
+    fn count(
+        &self,
+        events: &[Event],
+        filters: &mut Filters,
+        output: &mut Output,
+        repeats: &mut Repeats,
+    ) -> Result<u8> {
         let held = crate::hold(&self.command)?;
-        let target = self.target(held.as_ref())?;
+        let mut target = self.target(held.as_ref())?;
+        let own_command = matches!(target, Target::FromExec(_) | Target::SharedFromExec(_));
+        target = match target {
+            Target::FromExec(pid) if self.delay > 0 => Target::Direct(Scope::Processes(vec![pid])),
+            Target::SharedFromExec(pid) if self.delay > 0 => {
+                Target::Shared(Scope::Processes(vec![pid]))
+            }
+            target => target,
+        };
         let mut supervisor = Supervisor::new(&[libc::SIGINT, libc::SIGTERM])?;
-        let mut counter = open(&events, &target)?;
+        let mut counter = open(events, &target)?;
         supervisor.watch(&self.pid, &self.tid)?;
-        let output = Output::open(self.output.as_deref(), self.append, self.style())?;
         let view = View {
-            per_cpu: self.no_aggr,
+            places: Places::new(self.split(), &counter.read()?.sum())?,
             per_row: self.per_prog || !self.for_each_cgroup.is_empty(),
             cpus: self.cpu.clone(),
-            online_at_start: CpuSet::online()?,
         };
 
         let start = Instant::now();
-        let own_command = matches!(target, Target::FromExec(_) | Target::SharedFromExec(_));
-        if !own_command {
+        if !own_command && self.delay == 0 {
             counter.enable()?;
         }
         held.map(|held| supervisor.release(held)).transpose()?;
+        let deadline = self.timeout.map(|timeout| start + milliseconds(timeout));
         let mut run = Run {
             counter,
             filters,
-            output,
             view,
             start,
-            deadline: self.timeout.map(|timeout| start + milliseconds(timeout)),
+            deadline,
         };
-        let outcome = run.begin().and_then(|()| match self.interval_print {
-            Some(interval) => run.count_intervals(&mut supervisor, interval, self.interval_count),
-            None => run.count_once(&mut supervisor, &self.title(), own_command),
-        });
-        drop(run.counter);
+        let mut follow = || {
+            if repeats.elapsed.count == 0 {
+                output.begin()?;
+                if let Some(reason) = run.counter.unshared_reason() {
+                    output.warn(&format!("counting unshared: {}", super::explain(reason)))?;
+                }
+            }
+            if self.delay > 0 {
+                run.delay(&mut supervisor, Duration::from_millis(self.delay.into()))?;
+            }
+            if let Some(interval) = self.interval_print {
+                return run.count_intervals(&mut supervisor, output, interval, self.interval_count);
+            }
+            let (report, elapsed) = run.count_once(&mut supervisor)?;
+            if self.is_repeated() {
+                repeats.add(report, elapsed);
+                return Ok(());
+            }
+            let command = supervisor.command().filter(|_| own_command);
+            output.summary(
+                &self.title(),
+                &report,
+                elapsed,
+                command.and_then(Running::cpu_times),
+            )
+        };
+        let outcome = follow();
+        drop(run);
         // After a failure of ours too, the command gets its chance to clean up.
         let status = supervisor.finish();
-        run.filters.discard();
-        outcome.and(Ok(status?.into()))
+        outcome.and(Ok(status?))
+    }
+
+    fn split(&self) -> Split {
+        let flags = [
+            (self.no_aggr, Split::Cpu),
+            (self.per_core, Split::Core),
+            (self.per_socket, Split::Socket),
+            (self.per_thread, Split::Thread),
+        ];
+        flags
+            .iter()
+            .find(|flag| flag.0)
+            .map_or(Split::None, |flag| flag.1)
     }
 
     fn target(&self, workload: Option<&Workload>) -> Result<Target> {
@@ -165,6 +310,9 @@ impl Stat {
             Target::Direct(scope) if self.bpf_counters => Target::Shared(scope),
             Target::Direct(Scope::System | Scope::Cpus(_)) => target,
             _ if self.no_aggr => bail!("-A needs -a, -C or --bpf-counters"),
+            _ if self.per_core || self.per_socket => {
+                bail!("--per-core and --per-socket need -a, -C or --bpf-counters")
+            }
             _ => target,
         })
     }
@@ -194,80 +342,6 @@ impl Stat {
     }
 }
 
-/// A count that is under way.
-struct Run {
-    counter: Counter,
-    filters: Filters,
-    output: Output,
-    view: View,
-    start: Instant,
-    deadline: Option<Instant>,
-}
-
-impl Run {
-    fn begin(&mut self) -> Result<()> {
-        self.output.begin()?;
-        if let Some(reason) = self.counter.unshared_reason() {
-            let warning = format!("counting unshared: {}", super::explain(reason));
-            self.output.warn(&warning)?;
-        }
-        Ok(())
-    }
-
-    fn report(&mut self, reading: &Reading, elapsed: Duration) -> Report {
-        let mut report = self.view.report(reading, elapsed, self.start);
-        report.warnings.extend(self.filters.warnings());
-        report
-    }
-
-    fn count_once(
-        &mut self,
-        supervisor: &mut Supervisor,
-        title: &str,
-        own_command: bool,
-    ) -> Result<()> {
-        supervisor.wait(self.deadline)?;
-        self.counter.disable()?;
-        let elapsed = self.start.elapsed();
-        let report = self.report(&self.counter.read()?, elapsed);
-        let command = supervisor.command().filter(|_| own_command);
-        let times = command.and_then(Running::cpu_times);
-        self.output.summary(title, &report, elapsed, times)
-    }
-
-    fn count_intervals(
-        &mut self,
-        supervisor: &mut Supervisor,
-        interval: NonZeroU32,
-        most: Option<NonZeroU32>,
-    ) -> Result<()> {
-        let (start, interval, deadline) = (self.start, milliseconds(interval), self.deadline);
-        let mut previous = None;
-        let (mut last, mut due, mut printed) = (Duration::ZERO, start, 0);
-        loop {
-            // Ticks keep to the grid, and those that were overslept are left out.
-            while due <= start + last {
-                due += interval;
-            }
-            let wake = supervisor.wait(Some(deadline.map_or(due, |end| end.min(due))))?;
-            let now = start.elapsed();
-            let reading = self.counter.read()?;
-            let step = previous.map_or_else(|| reading.clone(), |before| reading.since(&before));
-            let report = self.report(&step, now.saturating_sub(last));
-            self.output.interval(now, &report)?;
-            (previous, last, printed) = (Some(reading), now, printed + 1);
-            let enough = most.is_some_and(|count| printed == u64::from(count.get()));
-            if wake != Wake::Deadline || enough || deadline.is_some_and(|end| end <= start + now) {
-                return Ok(());
-            }
-        }
-    }
-}
-
-fn milliseconds(count: NonZeroU32) -> Duration {
-    Duration::from_millis(count.get().into())
-}
-
 fn find_all<T>(names: &[String], find: fn(&str) -> bpfperf::Result<Vec<T>>) -> Result<Vec<T>> {
     let mut all = Vec::new();
     for name in names {
@@ -280,13 +354,10 @@ fn find_all<T>(names: &[String], find: fn(&str) -> bpfperf::Result<Vec<T>>) -> R
 fn open(events: &[Event], target: &Target) -> bpfperf::Result<Counter> {
     match Counter::open(events, target) {
         Err(refusal @ bpfperf::Error::Permission { .. }) => {
-            let in_user_mode = |event: &Event| match event.name().split_once(':') {
-                _ if event.tracepoint().is_some() => Ok(event.clone()),
-                Some((_, modifiers)) if modifiers.contains(['u', 'k', 'h']) => Ok(event.clone()),
-                Some(_) => format!("{event}u").parse(),
-                None => format!("{event}:u").parse(),
-            };
-            let events: Vec<_> = events.iter().map(in_user_mode).collect::<Result<_, _>>()?;
+            let events: Vec<_> = events
+                .iter()
+                .map(Event::in_user_mode)
+                .collect::<Result<_, _>>()?;
             Counter::open(&events, target).or(Err(refusal))
         }
         opened => opened,

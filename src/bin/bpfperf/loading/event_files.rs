@@ -7,7 +7,7 @@ use std::path::Path;
 use bpfperf::event::Event;
 use bpfperf::loader::{Attached, Loaded, Object};
 
-use super::{CompileFlags, has_extension};
+use super::{CompileFlags, EventFlags, has_extension};
 
 /// The flags of a command whose `-e` takes BPF files too.
 #[derive(clap::Args)]
@@ -77,14 +77,29 @@ impl Drop for Filters {
 impl EventFiles {
     /// Parses the values of `-e`. A `.o`, a `.c` or a folder of pins is attached, and stands for
     /// the events that it filters. Drop the filters after what was opened on the events.
-    pub fn events(&self, lists: &[String]) -> anyhow::Result<(Vec<Event>, Filters)> {
-        let items: Vec<&str> = lists.iter().flat_map(|list| split(list)).collect();
-        let compiler = self.compile.compiler(&items)?;
+    pub fn events(&self, flags: &EventFlags) -> anyhow::Result<(Vec<Event>, Filters)> {
+        let lists = flags.0.iter();
+        let items: Vec<_> = (lists
+            .flat_map(|(list, own)| split(list).into_iter().map(move |item| (item, own))))
+        .collect();
+        let compiler = self
+            .compile
+            .compiler(&items.iter().map(|item| item.0).collect::<Vec<_>>())?;
         let (mut events, mut filters) = (Vec::new(), Filters::default());
-        for item in items {
+        for (item, expressions) in items {
+            let mut add = |more: Vec<Event>| -> bpfperf::Result<()> {
+                for event in more {
+                    events.push(
+                        expressions
+                            .iter()
+                            .try_fold(event, |event, text| event.with_filter(text))?,
+                    );
+                }
+                Ok(())
+            };
             let path = Path::new(item);
             if !names_file(path) {
-                events.extend(Event::parse_list(item)?);
+                add(Event::parse_list(item)?)?;
                 continue;
             }
             let loaded = if path.is_dir() {
@@ -97,7 +112,7 @@ impl EventFiles {
                 !filter.events().is_empty(),
                 "{item} gives no event: none of its programs is on a kprobe or a tracepoint"
             );
-            events.extend_from_slice(filter.events());
+            add(filter.events().to_vec())?;
             filters.attached.push(filter);
         }
         Ok((events, filters))
@@ -117,5 +132,5 @@ fn split(list: &str) -> Vec<&str> {
     if names_file(list.as_ref()) && Path::new(list).exists() {
         return vec![list];
     }
-    list.split(',').map(str::trim).collect()
+    Event::split_list(list)
 }

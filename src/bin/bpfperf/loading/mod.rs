@@ -1,6 +1,7 @@
 //! The loading commands, and `-e FILE` for the others.
 
 mod event_files;
+mod event_flags;
 pub mod load;
 mod target;
 pub mod verify;
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use bpfperf::loader::Compiler;
 pub use event_files::{EventFiles, Filters};
+pub use event_flags::EventFlags;
 
 /// How a `.c` file is compiled.
 #[derive(clap::Args)]

@@ -1,22 +1,21 @@
 //! `bpfperf report`.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use bpfperf::record::file::Mode;
-use bpfperf::record::{EventProfile, Place, Profile, Stack};
+use bpfperf::record::file::EventInfo;
+use bpfperf::record::{Detail, EventProfile, Profile};
 use serde_json::json;
 
-use super::dump;
 use super::flamegraph::Flamegraph;
+use super::graph::Graph;
 use super::output::{self, Input, percent, printable};
-
-const UNKNOWN: &str = "[unknown]";
+use super::rows::{self, Key, Row, Weight, frame_name};
+use super::{dump, header};
 
 #[derive(clap::Args)]
+#[expect(clippy::struct_excessive_bools, reason = "they are perf's flags")]
 pub struct Report {
     #[command(flatten)]
     input: Input,
@@ -33,6 +32,33 @@ pub struct Report {
     )]
     #[arg(default_value = "comm,dso,symbol")]
     sort: Vec<Key>,
+    /// Also give each function the samples of all that it calls, and sort by that
+    #[arg(long, overrides_with = "no_children")]
+    children: bool,
+    /// Give each function only its own samples [default]
+    #[arg(long, overrides_with = "children")]
+    no_children: bool,
+    /// Show the call chains under each row: graph, flat, folded or none; the least percentage; caller or callee
+    #[arg(short = 'g', long, value_name = "HOW", num_args = 0..=1, default_missing_value = "graph")]
+    #[arg(conflicts_with_all = ["json", "flamegraph"])]
+    call_graph: Option<Graph>,
+    /// Leave out the rows below this percentage
+    #[arg(
+        long,
+        value_name = "PERCENT",
+        default_value = "0",
+        hide_default_value = true
+    )]
+    percent_limit: f64,
+    /// Start with where and how the recording was made
+    #[arg(long, conflicts_with_all = ["json", "flamegraph"])]
+    header: bool,
+    /// Print only that
+    #[arg(long, conflicts_with_all = ["json", "flamegraph"])]
+    header_only: bool,
+    /// Accepted as perf does; the number of samples is always shown
+    #[arg(short = 'n', long)]
+    show_nr_samples: bool,
     /// Show only this event, on whichever PMUs [default: all; for a flame graph, the first]
     #[arg(short, long, value_name = "NAME")]
     event: Option<String>,
@@ -48,83 +74,23 @@ pub struct Report {
     stdio: bool,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Key {
-    #[value(alias = "command")]
-    Comm,
-    #[value(alias = "object")]
-    Dso,
-    #[value(alias = "sym")]
-    Symbol,
-}
-
-impl Key {
-    /// The column's heading, and its name in JSON.
-    fn names(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Comm => ("Command", "command"),
-            Self::Dso => ("Shared Object", "object"),
-            Self::Symbol => ("Symbol", "symbol"),
-        }
-    }
-
-    fn of(self, stack: &Stack, with_mode: bool) -> String {
-        let place = &stack.frames[0];
-        let name = symbol(place).unwrap_or(UNKNOWN);
-        match self {
-            Self::Comm => stack.command.to_string(),
-            Self::Dso => object(place).to_owned(),
-            Self::Symbol if !with_mode => name.to_owned(),
-            Self::Symbol => format!("[{}] {name}", letter(place.mode)),
-        }
-    }
-}
-
-/// perf's mark for a mode.
-fn letter(mode: Mode) -> char {
-    match mode {
-        Mode::Kernel => 'k',
-        Mode::Hypervisor => 'H',
-        Mode::GuestKernel => 'g',
-        Mode::GuestUser => 'u',
-        _ => '.',
-    }
-}
-
-fn object(place: &Place) -> &str {
-    place.location.as_ref().map_or(UNKNOWN, |at| &at.object)
-}
-
-fn symbol(place: &Place) -> Option<&str> {
-    place.location.as_ref()?.symbol.as_deref()
-}
-
-#[derive(Clone, Copy, Default)]
-struct Weight {
-    samples: u64,
-    period: u64,
-}
-
-impl Weight {
-    fn plus(self, stack: &Stack) -> Self {
-        Self {
-            samples: self.samples + stack.samples,
-            period: self.period.saturating_add(stack.period),
-        }
-    }
-
-    fn of(event: &EventProfile) -> Self {
-        event.stacks.iter().fold(Self::default(), Self::plus)
-    }
-}
-
 impl Report {
     pub fn run(self) -> Result<()> {
         if self.dump_raw_trace {
             return dump::run(self.input.path());
         }
-        let mut profile = Profile::read(self.input.path())?;
+        let mut profile = Profile::read_with(self.input.path(), self.detail())?;
+        if self.header || self.header_only {
+            output::print(|out| header::print(&profile.metadata, out))?;
+        }
+        if self.header_only {
+            return Ok(());
+        }
         output::warn(&profile.warnings);
+        let mut events = profile.metadata.events.iter();
+        if (self.children || self.graph().is_some()) && !events.any(EventInfo::has_call_chains) {
+            eprintln!("bpfperf: warning: the recording has no call chains; record with -g");
+        }
         if let Some(wanted) = &self.event {
             let names: Vec<_> = profile.events.iter().map(|e| printable(&e.name)).collect();
             profile
@@ -150,22 +116,35 @@ impl Report {
         }?)
     }
 
-    fn rows(&self, event: &EventProfile) -> Vec<(Vec<String>, Weight)> {
-        let mut rows = BTreeMap::<Vec<_>, Weight>::new();
-        for stack in &event.stacks {
-            let cells = self.sort.iter().map(|key| key.of(stack, !self.json));
-            let weight = rows.entry(cells.collect()).or_default();
-            *weight = weight.plus(stack);
-        }
-        let mut rows: Vec<_> = rows.into_iter().collect();
-        rows.sort_by_key(|(_, weight)| Reverse(weight.period));
+    fn graph(&self) -> Option<Graph> {
+        self.call_graph.filter(|graph| graph.is_shown())
+    }
+
+    fn detail(&self) -> Detail {
+        let mut detail = Detail::default();
+        detail.tasks = self.sort.contains(&Key::Pid) || self.sort.contains(&Key::Tgid);
+        detail.cpus = self.sort.contains(&Key::Cpu);
+        detail.lines = self.sort.contains(&Key::Srcline);
+        detail.without_callers =
+            !self.children && self.graph().is_none() && self.flamegraph.is_none();
+        detail
+    }
+
+    fn rows<'a>(&self, event: &'a EventProfile) -> Vec<Row<'a>> {
+        let (mut rows, total) = (
+            rows::add_up(event, &self.sort, self.children, !self.json),
+            Weight::of(event),
+        );
+        rows.retain(|row| percent(row.children.period, total.period) >= self.percent_limit);
         rows
     }
 
     fn print(&self, event: &EventProfile, out: &mut dyn Write) -> io::Result<()> {
         let (total, rows) = (Weight::of(event), self.rows(event));
+        let texts = |row: &Row<'_>| row.cells.iter().map(|cell| cell.text()).collect();
+        let texts: Vec<Vec<_>> = rows.iter().map(texts).collect();
         let headings: Vec<_> = self.sort.iter().map(|k| k.names().0.to_owned()).collect();
-        let all = || rows.iter().map(|row| &row.0).chain([&headings]);
+        let all = || texts.iter().chain([&headings]);
         let width = |column: usize| all().map(|cells| cells[column].len()).max().unwrap_or(0);
         let widths: Vec<_> = (0..headings.len()).map(|c| width(c).min(80)).collect();
         let line = |cells: &[String]| {
@@ -179,10 +158,21 @@ impl Report {
         if event.throttled > 0 {
             writeln!(out, "# {}", throttling(event))?;
         }
-        writeln!(out, "#\n# Overhead    Samples  {}", line(&headings))?;
-        for (cells, weight) in &rows {
-            let share = percent(weight.period, total.period);
-            writeln!(out, "{share:9.2}% {:10}  {}", weight.samples, line(cells))?;
+        let shares = if self.children {
+            "Children       Self"
+        } else {
+            "Overhead"
+        };
+        writeln!(out, "#\n# {shares}    Samples  {}", line(&headings))?;
+        for (row, cells) in rows.iter().zip(&texts) {
+            if self.children {
+                write!(out, "{:9.2}% ", percent(row.children.period, total.period))?;
+            }
+            let share = percent(row.own.period, total.period);
+            writeln!(out, "{share:9.2}% {:10}  {}", row.own.samples, line(cells))?;
+            if let Some(graph) = self.graph() {
+                graph.print(row, self.children, total.period, out)?;
+            }
         }
         writeln!(out)
     }
@@ -190,14 +180,18 @@ impl Report {
     fn to_json(&self, profile: &Profile) -> serde_json::Value {
         let events = profile.events.iter().map(|event| {
             let total = Weight::of(event);
-            let rows = self.rows(event).into_iter().map(|(cells, weight)| {
+            let rows = self.rows(event).into_iter().map(|Row { cells, own: weight, children, .. }| {
                 let mut row = json!({
                     "overhead": percent(weight.period, total.period),
                     "samples": weight.samples,
                     "period": weight.period,
                 });
+                if self.children {
+                    let overhead = percent(children.period, total.period);
+                    row["children"] = json!({ "overhead": overhead, "samples": children.samples, "period": children.period });
+                }
                 for (key, cell) in self.sort.iter().zip(cells) {
-                    row[key.names().1] = cell.into();
+                    row[key.names().1] = cell.json();
                 }
                 row
             });
@@ -240,7 +234,7 @@ fn draw(profile: &Profile, path: &Path) -> Result<()> {
             .extend((event.throttled > 0).then(|| throttling(event)));
         for stack in &event.stacks {
             let frames = stack.frames.iter().rev();
-            let frames = frames.map(|place| symbol(place).unwrap_or_else(|| object(place)));
+            let frames = frames.map(frame_name);
             graph.add([&*stack.command].into_iter().chain(frames), stack.period);
         }
     }

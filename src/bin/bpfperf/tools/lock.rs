@@ -21,7 +21,31 @@ enum Key {
 }
 
 #[derive(clap::Args)]
-pub struct Arguments {
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
+pub struct Command {
+    #[command(subcommand)]
+    named: Option<Named>,
+    #[command(flatten)]
+    arguments: Arguments,
+}
+
+#[derive(clap::Subcommand)]
+enum Named {
+    /// The same, under perf's name
+    #[command(alias = "con")]
+    Contention(Arguments),
+}
+
+impl Command {
+    pub fn run(self) -> Result<ExitCode> {
+        self.named
+            .map_or(self.arguments, |Named::Contention(own)| own)
+            .run()
+    }
+}
+
+#[derive(clap::Args)]
+struct Arguments {
     /// Add up by thread, not by caller
     #[arg(short, long)]
     threads: bool,
@@ -66,7 +90,7 @@ fn known_type(wanted: &str) -> Result<String, String> {
 }
 
 impl Arguments {
-    pub fn run(self) -> Result<ExitCode> {
+    fn run(self) -> Result<ExitCode> {
         let (grouping, column) = match (self.threads, self.lock_addr) {
             (true, _) => (Grouping::Thread, "thread"),
             (_, true) => (Grouping::Lock, "address"),

@@ -1,8 +1,9 @@
 //! The tools that measure in the kernel.
 
-mod common;
+pub mod common;
 pub mod kwork;
 pub mod latency;
 pub mod lock;
 pub mod offcpu;
 pub mod trace;
+mod trace_summary;

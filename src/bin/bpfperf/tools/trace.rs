@@ -13,6 +13,7 @@ use bpfperf::tools::trace::{Call, Filter, SocketAddress, Tracer, Value};
 use serde_json::{Value as Json, json};
 
 use super::common::{self, Buffer, Common, Tasks, nanoseconds};
+use super::trace_summary::Summary;
 use crate::recording::output::{JSON_FORMAT, Thousandths, append_to, printable};
 
 #[derive(clap::Args)]
@@ -28,6 +29,12 @@ pub struct Arguments {
     /// Only calls that take MS milliseconds or more
     #[arg(long, value_name = "MS", value_parser = milliseconds)]
     duration: Option<Duration>,
+    /// Show only each thread's totals for each call
+    #[arg(short, long)]
+    summary: bool,
+    /// Show those totals after the calls
+    #[arg(short = 'S', long)]
+    with_summary: bool,
     /// Leave out these processes, such as the one that shows the output
     #[arg(long, value_name = "PIDS", value_delimiter = ',')]
     filter_pids: Vec<u32>,
@@ -54,16 +61,35 @@ impl Arguments {
         let warning = tracer.warning();
         let (out, mut earlier) = self.open_output()?;
         let mut out = BufWriter::with_capacity(64 << 10, out);
+        let mut summary = (self.summary || self.with_summary).then(Summary::default);
+        let mut take = |out: &mut BufWriter<_>, call: &Call| {
+            if let Some(summary) = &mut summary {
+                summary.add(call);
+            }
+            if self.summary {
+                Ok(())
+            } else {
+                self.print(out, call)
+            }
+        };
         let poll = &mut |tracer: &mut Tracer| {
             earlier.take().map(|file| file.set_len(0)).transpose()?;
-            (tracer.poll()).try_for_each(|call| self.print(&mut out, &call))?;
+            (tracer.poll()).try_for_each(|call| take(&mut out, &call))?;
             Ok(out.flush()?)
         };
         let ((calls, losses), status) = run.watch(tracer, Some(poll), Tracer::finish)?;
-        (calls.iter()).try_for_each(|call| self.print(&mut out, call))?;
-        let json = || json!({ "warnings": warning.as_slice() });
-        let text =
-            |out: &mut dyn Write| Ok(warning.map_or(Ok(()), |w| writeln!(out, "# warning: {w}"))?);
+        (calls.iter()).try_for_each(|call| take(&mut out, call))?;
+        let json = || {
+            let mut report = json!({ "warnings": warning.as_slice() });
+            if let Some(summary) = &summary {
+                report["summary"] = summary.to_json();
+            }
+            report
+        };
+        let text = |out: &mut dyn Write| {
+            summary.iter().try_for_each(|summary| summary.print(out))?;
+            Ok(warning.map_or(Ok(()), |w| writeln!(out, "# warning: {w}"))?)
+        };
         (self.common).print(&mut out, ("trace", losses), json, text)?;
         out.flush()?;
         if !is_quiet {

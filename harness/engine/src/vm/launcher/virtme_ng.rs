@@ -77,20 +77,7 @@ fn foreign_root(arch: Arch) -> PackageRequest {
 
 /// The folder has the Python packages, and their programs in `bin`.
 fn install(host: Host) -> Result<Entry> {
-    let python = Tool::Python.require(host.environment)?;
-    let key = cache::key((REQUIREMENT, cache::file_identity(&python)?));
-    host.cache
-        .entry(Kind::Tool, &format!("virtme-ng-{key}"), |folder| {
-            host.remark(format_args!("installing {REQUIREMENT} into the cache"));
-            let line = format!(
-                "-m pip install --quiet --no-compile --only-binary=:all: --target . {REQUIREMENT}"
-            );
-            host::stdout_of(
-                "pip",
-                &host.build("pip", &duct::cmd(&python, words(&line)).dir(folder))?,
-            )
-            .map(drop)
-        })
+    crate::toolchain::pip::install(host, REQUIREMENT)
 }
 
 /// The kernel as vng expects an installed one, with only the modules that reach its root. udev then

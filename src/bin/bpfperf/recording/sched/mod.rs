@@ -1,7 +1,9 @@
 //! `bpfperf sched`.
 
 mod latency;
+mod map;
 mod replay;
+mod summary;
 mod timehist;
 mod timeline;
 
@@ -24,6 +26,8 @@ pub enum Command {
     Latency(latency::Command),
     /// List each stay of a task on a CPU, with the wait before it
     Timehist(timehist::Command),
+    /// Show what each CPU ran, at each context switch
+    Map(map::Command),
     /// Reproduce the recorded CPU time and wakeups, with one thread for each task
     Replay(replay::Command),
     /// Write a trace that Perfetto opens
@@ -36,6 +40,7 @@ impl Command {
             Self::Record { session, .. } => return session.run(bpfperf::sched::options()?, true),
             Self::Latency(command) => command.run(),
             Self::Timehist(command) => command.run(),
+            Self::Map(command) => command.run(),
             Self::Replay(command) => command.run(),
             Self::Timeline(command) => command.run(),
         }?;

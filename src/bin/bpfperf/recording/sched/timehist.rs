@@ -4,9 +4,10 @@ use std::io::{self, Write};
 
 use bpfperf::cpu::{CpuId, CpuSet};
 use bpfperf::record::Warning;
-use bpfperf::sched::{Slice, Task, TaskId, Timehist, for_each_event};
+use bpfperf::sched::{Slice, Task, TaskId, Timehist, What, for_each_event};
 use serde_json::json;
 
+use super::summary::Summary;
 use crate::recording::output::{self, Input, JSON_FORMAT, Seconds, Thousandths, printable};
 
 const HEADING: &str = "
@@ -15,6 +16,7 @@ const HEADING: &str = "
 --------------- ------  ------------------------------  ---------  ---------  ---------";
 
 #[derive(clap::Args)]
+#[expect(clippy::struct_excessive_bools, reason = "they are perf's flags")]
 pub struct Command {
     #[command(flatten)]
     input: Input,
@@ -30,6 +32,12 @@ pub struct Command {
     /// Add the state that each task left the CPU in
     #[arg(long)]
     state: bool,
+    /// Show only each task's totals
+    #[arg(short, long)]
+    summary: bool,
+    /// Show each task's totals after the list
+    #[arg(short = 'S', long)]
+    with_summary: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -42,39 +50,57 @@ impl Command {
         // Rows are printed as they come, so that memory stays flat. The heading waits for the
         // first, so that an unreadable file prints nothing.
         let (mut started, mut earlier) = (false, 0);
+        let mut summary = (self.summary || self.with_summary).then(Summary::default);
         let mut trace = for_each_event(self.input.path(), |event, tasks| {
             let slice = history.follow(event);
-            if let Some(slice) = slice.filter(|slice| self.shows(slice, &tasks[slice.task])) {
+            let slice = slice.filter(|slice| self.shows(slice.cpu, &tasks[slice.task]));
+            earlier += slice.map_or(0, |slice| slice.earlier);
+            match (&mut summary, slice, event.what) {
+                (Some(summary), Some(slice), _) => summary.add(&slice),
+                (Some(summary), _, What::Migration { task, to_cpu, .. })
+                    if self.shows(to_cpu, &tasks[task]) =>
+                {
+                    summary.migrate(task);
+                }
+                _ => {}
+            }
+            if let Some(slice) = slice.filter(|_| !self.summary) {
                 match (std::mem::replace(&mut started, true), self.json) {
                     (false, _) => self.heading(&mut out)?,
                     (true, true) => writeln!(out, ",")?,
                     (true, false) => {}
                 }
                 self.row(&slice, &tasks[slice.task], &mut out)?;
-                earlier += slice.earlier;
             }
             anyhow::Ok(())
         })?;
         trace
             .warnings
             .extend((earlier > 0).then_some(Warning::EarlierTimes(earlier)));
-        if !started {
+        if !started && (self.json || !self.summary) {
             self.heading(&mut out)?;
         }
         if self.json {
             let warnings = output::warnings_json(&trace.warnings);
-            writeln!(out, "\n],\"warnings\":{warnings}}}")?;
+            let summary = summary.map(|own| format!(",\"summary\":{}", own.to_json(&trace.tasks)));
+            writeln!(
+                out,
+                "\n]{},\"warnings\":{warnings}}}",
+                summary.unwrap_or_default()
+            )?;
+        } else if let Some(summary) = summary {
+            summary.print(&trace.tasks, &mut out)?;
         }
         out.flush()?;
         output::warn(&trace.warnings);
         Ok(())
     }
 
-    fn shows(&self, slice: &Slice, task: &Task) -> bool {
+    fn shows(&self, cpu: u32, task: &Task) -> bool {
         let any_task = self.pid.is_empty() && self.tid.is_empty();
         let in_process = task.pid.is_some_and(|pid| self.pid.contains(&pid));
         (any_task || in_process || self.tid.contains(&task.tid))
-            && (self.cpu.as_ref()).is_none_or(|cpus| cpus.contains(CpuId::new(slice.cpu)))
+            && (self.cpu.as_ref()).is_none_or(|cpus| cpus.contains(CpuId::new(cpu)))
     }
 
     fn heading(&self, out: &mut impl Write) -> io::Result<()> {
@@ -109,12 +135,7 @@ impl Command {
             });
             return write!(out, "{row}");
         }
-        let (name, tid) = (printable(&task.name), task.tid);
-        let label = match task.pid {
-            _ if slice.task == TaskId::IDLE => "<idle>".to_owned(),
-            Some(pid) if pid != tid => format!("{name}[{tid}/{pid}]"),
-            _ => format!("{name}[{tid}]"),
-        };
+        let label = label(slice.task, task);
         let (time, cpu) = (Seconds(slice.end_ns), slice.cpu);
         write!(out, "{time:15} [{cpu:04}]  {label:30}")?;
         for (_, nanoseconds, unknown) in times {
@@ -128,5 +149,14 @@ impl Command {
             write!(out, "      {}", slice.state.escape_default())?;
         }
         writeln!(out)
+    }
+}
+
+pub fn label(id: TaskId, task: &Task) -> String {
+    let (name, tid) = (printable(&task.name), task.tid);
+    match task.pid {
+        _ if id == TaskId::IDLE => "<idle>".to_owned(),
+        Some(pid) if pid != tid => format!("{name}[{tid}/{pid}]"),
+        _ => format!("{name}[{tid}]"),
     }
 }

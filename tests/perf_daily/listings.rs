@@ -1,0 +1,137 @@
+//! `script` and `report` print what perf prints of the same file.
+
+use std::collections::BTreeSet;
+
+use rstest::rstest;
+
+use crate::tiny_elf::{self, Symbol};
+use crate::{Bench, lines};
+
+fn write_app(bench: &Bench, name: &str, id: u8) {
+    let pieces = [
+        (Symbol::Function(name), tiny_elf::spin(300)),
+        (Symbol::Stripped, tiny_elf::spin(100)),
+        (
+            Symbol::Function("_ZN3app6Parser4scanEl"),
+            tiny_elf::spin(100),
+        ),
+        (Symbol::Function("end"), tiny_elf::read_and_exit()),
+    ];
+    tiny_elf::write(&bench.0.path().join("app"), &pieces, Some(id));
+    tiny_elf::let_the_clock_move();
+}
+
+#[rstest]
+#[case::plain("-m 64K -F max", "")]
+#[case::chains("--call-graph fp -F 499", "")]
+#[case::fields("-g -F 499", "-G --ns -F comm,pid,tid,time,ip,sym")]
+#[case::pipe_mode("-F 499 -o - >perf.data", "-F -period,+pid")]
+fn script_equals_perfs(#[case] recording: &str, #[case] flags: &str) {
+    let bench = Bench::new();
+    write_app(&bench, "first", 1);
+    // At the highest rate an emulated CPU would do nothing else.
+    let limit = "/proc/sys/kernel/perf_event_max_sample_rate";
+    bench.run(&format!(
+        "old=$(cat {limit}); echo 1000 >{limit}
+        $BPFPERF record -N -e cpu-clock:u {recording} -- ./app </dev/null; s=$?; echo $old >{limit}; exit $s"
+    ));
+    let [ours, perfs] = bench.both(&format!("$TOOL script -i perf.data {flags}"));
+    assert_eq!(ours, perfs);
+    assert!(
+        ours.iter().any(|line| line.contains(" app::Parser::scan")),
+        "{ours:#?}"
+    );
+    if recording.contains("max") {
+        assert!(ours[0].contains(" 1000000 cpu-clock:u:"), "{ours:#?}");
+    }
+}
+
+/// Debian's programs are stripped, and call their libraries through stubs.
+#[test]
+fn a_dynamic_program_has_every_name_that_perf_gives() {
+    let bench = Bench::new();
+    bench.run("$BPFPERF record -N -e cpu-clock:u -F 999 -- $PERF bench syscall basic -l 150000");
+    let [ours, perfs] = bench.both("$TOOL script -i perf.data -F ip,sym,dso");
+    assert_eq!(ours.len(), perfs.len());
+    let named = ours
+        .iter()
+        .zip(&perfs)
+        .filter(|(_, perfs)| !perfs.contains(" [unknown] ") && !perfs.contains(" @plt "));
+    for (ours, perfs) in named {
+        assert_eq!(ours, perfs);
+    }
+    assert!(
+        ours.iter().any(|line| line.contains(" getppid ")),
+        "{ours:#?}"
+    );
+}
+
+#[rstest]
+#[case::children("--children -s sym", 2)]
+#[case::by_thread_and_cpu("--no-children -s pid,cpu", 1)]
+fn report_equals_perfs(#[case] flags: &str, #[case] shares: usize) {
+    let bench = Bench::new();
+    let last = crate::support::guest().online.iter().last().unwrap();
+    bench.run(&format!(
+        "$PERF record -N --no-bpf-event --sample-cpu -g --kernel-callchains -e kmem:mm_page_alloc -- \
+         sh -c '/bin/true; taskset -c {last} /bin/true'"
+    ));
+    let both = bench.both(&format!(
+        "$TOOL report -i perf.data --stdio -n -g none {flags}"
+    ));
+    let [ours, perfs] = both.map(|rows| {
+        let rows = rows.iter().filter(|row| !row.starts_with('#'));
+        // perf pads its rows with a dash for each column that has no data.
+        rows.map(|row| row.trim_end_matches([' ', '-']).to_owned())
+            .collect::<BTreeSet<_>>()
+    });
+    assert!(ours.len() > 2 * shares, "{ours:#?}");
+    assert_eq!(ours, perfs);
+}
+
+#[test]
+fn flame_graph_tools_read_the_script() {
+    use inferno::collapse::{Collapse, perf::Folder};
+    let bench = Bench::new();
+    write_app(&bench, "first", 2);
+    bench.run("$BPFPERF record -N -g -e cpu-clock:u -c 2000000 -- ./app </dev/null");
+    let mut folded = Vec::new();
+    let script = bench.run("$BPFPERF script --header");
+    Folder::default()
+        .collapse(script.as_bytes(), &mut folded)
+        .unwrap();
+    let perfs = lines(&bench.run("$PERF script -i perf.data -G -F ip,sym"));
+    let samples = perfs.iter().filter(|line| line.ends_with(" first")).count();
+    let folded = String::from_utf8(folded).unwrap();
+    assert!(
+        folded.contains(&format!("app;first {}\n", samples * 2_000_000)),
+        "{folded}"
+    );
+
+    let [ours, perfs] = bench.both("$TOOL report -i perf.data --header-only");
+    for line in ours.iter().filter(|line| !line.starts_with("# event")) {
+        assert!(perfs.contains(line), "{line} in {perfs:#?}");
+    }
+    assert!(
+        ours.iter().any(|line| line.contains("record -N -g")),
+        "{ours:#?}"
+    );
+}
+
+#[rstest]
+fn a_rebuilt_program_keeps_its_names(#[values("$BPFPERF", "$PERF")] recorder: &str) {
+    let bench = Bench::new();
+    let cache =
+        "export PERF_BUILDID_DIR=$PWD/cache HOME=$PWD; ln -sfn cache .debug; mkdir -p cache";
+    write_app(&bench, "before", 3);
+    bench.run(&format!(
+        "{cache}; {recorder} record -o perf.data -e cpu-clock:u -F 499 -- ./app </dev/null; rm app"
+    ));
+    write_app(&bench, "after", 4);
+    let [ours, perfs] = bench.both(&format!("{cache}; $TOOL script -i perf.data -F ip,sym"));
+    assert!(
+        ours.iter().any(|line| line.ends_with(" before")),
+        "{ours:#?}"
+    );
+    assert_eq!(ours, perfs);
+}
