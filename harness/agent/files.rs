@@ -8,12 +8,15 @@ use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::Path;
 
 use crate::Context;
+use crate::ledger::Ledger;
 use crate::port::Port;
 use crate::protocol::{self, ARTIFACTS_FOLDER, FilePart, Reply};
 
 #[derive(Default)]
 pub struct Receiver {
     pub owner: u32,
+    /// Only in a pool.
+    pub ledger: Option<Ledger>,
     open: Option<File>,
     failure: Option<io::Error>,
 }
@@ -28,10 +31,16 @@ impl Receiver {
     /// Closes the last file, which could not be executed while open for writing.
     pub fn finish(&mut self) -> io::Result<()> {
         self.open = None;
+        self.ledger.iter_mut().for_each(Ledger::after_writing);
         self.failure.take().map_or(Ok(()), Err)
     }
 
     fn write(&mut self, part: &FilePart) -> io::Result<()> {
+        if let (Some(ledger), FilePart::Start { path, .. } | FilePart::Symlink { path, .. }) =
+            (&mut self.ledger, part)
+        {
+            ledger.before_writing(as_path(path));
+        }
         match part {
             FilePart::Folder { path, mode } => {
                 let path = as_path(path);

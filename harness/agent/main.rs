@@ -14,6 +14,7 @@ mod cpus;
 mod files;
 mod input;
 mod kernel;
+mod ledger;
 mod modprobe;
 mod port;
 mod process;

@@ -46,6 +46,9 @@ pub enum Request {
     File(FilePart),
     /// Answered by `Done`.
     Sync,
+    /// The paths and the versions of all files that the next command is to have from the host.
+    /// Answered by `Missing`.
+    Retain(Vec<(Bytes, u64)>),
     /// Whether a program exists, by path or in `PATH`. Answered by `Found`.
     Which(Bytes),
     /// Answered by output, and at last by `Exited`.
@@ -65,6 +68,8 @@ pub enum Reply {
     Done(Result<(), String>),
     State(State),
     Found(bool),
+    /// The positions of the files to send, unless an earlier command's have replaced the guest's own.
+    Missing(Option<Vec<usize>>, State),
     Stdout(Bytes),
     Stderr(Bytes),
     /// How much of the last `Stdin` the command has read: all of it, unless it has ended.

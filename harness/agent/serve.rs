@@ -98,6 +98,17 @@ impl Agent {
                 return Ok(None);
             }
             Request::Sync => done(self.files.finish()),
+            Request::Retain(wanted) => {
+                let wanted = wanted
+                    .iter()
+                    .map(|(path, version)| (files::as_path(path).into(), *version));
+                let missing = self
+                    .files
+                    .ledger
+                    .get_or_insert_default()
+                    .retain(wanted.collect());
+                Reply::Missing(missing, self.kernel.state(&mut self.port)?)
+            }
             Request::Which(name) => {
                 Reply::Found(process::which(files::as_path(&name), PATH.as_bytes()).is_some())
             }

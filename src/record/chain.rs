@@ -77,11 +77,9 @@ impl Chain {
             sites.push(resolver.site(pid, at, metadata));
             sites.extend(addresses[1..].iter().map(|&address| {
                 let site = resolver.site(pid, call_site(address, at.mode), metadata);
-                let (offset, in_file) = (site.offset.wrapping_add(1), site.in_file.wrapping_add(1));
                 Site {
                     address,
-                    offset,
-                    in_file,
+                    offset: site.offset.wrapping_add(1),
                     ..site
                 }
             }));

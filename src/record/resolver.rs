@@ -123,7 +123,7 @@ impl Resolver {
         let hit = self.locate(pid, at, metadata);
         let in_program = hit.as_ref().filter(|_| at.kernel && !self.skips_lines);
         let line = in_program.and_then(|hit| self.kernel.line(at.address, hit, metadata));
-        let (path, in_file) = hit.as_ref().and_then(|hit| hit.file.clone()).unzip();
+        let path = hit.as_ref().and_then(|hit| hit.path.clone());
         let offset = hit.as_ref().map_or(0, |hit| hit.offset);
         let place = Place {
             kernel: at.kernel,
@@ -140,11 +140,10 @@ impl Resolver {
             self.known.clear();
             self.return_addresses.clear();
         }
-        let (address, in_file) = (at.address, in_file.unwrap_or(at.address));
+        let address = at.address;
         *self.known.entry(key).or_insert(Site {
             address,
             offset,
-            in_file,
             place,
         })
     }

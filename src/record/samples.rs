@@ -40,8 +40,6 @@ pub struct Site {
     pub address: u64,
     /// How far that lies from the start of its function, if that has a name.
     pub offset: u64,
-    /// The same address as an offset in a process's file. In the kernel it is the address.
-    pub in_file: u64,
     /// Its position in [`NamedSample::places`].
     pub place: usize,
 }

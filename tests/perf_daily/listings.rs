@@ -7,6 +7,14 @@ use rstest::rstest;
 use crate::tiny_elf::{self, Symbol};
 use crate::{Bench, lines};
 
+/// The lines of both tools' `script`. Debian's perf adds a C++ function's parameters, which are cut.
+fn scripts(bench: &Bench, before: &str, flags: &str) -> [Vec<String>; 2] {
+    let cut = r"s/([^ ])\([^/]*\)( const)?(\+0x| \(|$)/\1\3/";
+    bench.both(&format!(
+        "{before} $TOOL script -i perf.data {flags} >text && sed -E '{cut}' text"
+    ))
+}
+
 fn write_app(bench: &Bench, name: &str, id: u8) {
     let pieces = [
         (Symbol::Function(name), tiny_elf::spin(300)),
@@ -35,7 +43,7 @@ fn script_equals_perfs(#[case] recording: &str, #[case] flags: &str) {
         "old=$(cat {limit}); echo 1000 >{limit}
         $BPFPERF record -N -e cpu-clock:u {recording} -- ./app </dev/null; s=$?; echo $old >{limit}; exit $s"
     ));
-    let [ours, perfs] = bench.both(&format!("$TOOL script -i perf.data {flags}"));
+    let [ours, perfs] = scripts(&bench, "", flags);
     assert_eq!(ours, perfs);
     assert!(
         ours.iter().any(|line| line.contains(" app::Parser::scan")),
@@ -51,7 +59,7 @@ fn script_equals_perfs(#[case] recording: &str, #[case] flags: &str) {
 fn a_dynamic_program_has_every_name_that_perf_gives() {
     let bench = Bench::new();
     bench.run("$BPFPERF record -N -e cpu-clock:u -F 999 -- $PERF bench syscall basic -l 150000");
-    let [ours, perfs] = bench.both("$TOOL script -i perf.data -F ip,sym,dso");
+    let [ours, perfs] = scripts(&bench, "", "-F ip,sym,dso");
     assert_eq!(ours.len(), perfs.len());
     let named = ours
         .iter()
@@ -73,7 +81,7 @@ fn report_equals_perfs(#[case] flags: &str, #[case] shares: usize) {
     let bench = Bench::new();
     let last = crate::support::guest().online.iter().last().unwrap();
     bench.run(&format!(
-        "$PERF record -N --no-bpf-event --sample-cpu -g --kernel-callchains -e kmem:mm_page_alloc -- \
+        "$PERF record -o perf.data -N --no-bpf-event --sample-cpu -g --kernel-callchains -e kmem:mm_page_alloc -- \
          sh -c '/bin/true; taskset -c {last} /bin/true'"
     ));
     let both = bench.both(&format!(
@@ -128,7 +136,7 @@ fn a_rebuilt_program_keeps_its_names(#[values("$BPFPERF", "$PERF")] recorder: &s
         "{cache}; {recorder} record -o perf.data -e cpu-clock:u -F 499 -- ./app </dev/null; rm app"
     ));
     write_app(&bench, "after", 4);
-    let [ours, perfs] = bench.both(&format!("{cache}; $TOOL script -i perf.data -F ip,sym"));
+    let [ours, perfs] = scripts(&bench, &format!("{cache};"), "-F ip,sym");
     assert!(
         ours.iter().any(|line| line.ends_with(" before")),
         "{ours:#?}"

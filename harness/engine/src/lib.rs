@@ -35,6 +35,7 @@ mod hunt;
 
 mod doctor;
 
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -57,15 +58,26 @@ pub use run::record::{HTML_FILE, JUNIT_FILE, LCOV_FILE, folder_at, open_results,
 pub use run::resolve::Request;
 pub use run::shards::Split;
 pub use store::cache::{Cache, Kind};
-pub use store::files::replace_file;
+pub use store::files::{replace_file, replace_with};
 pub use store::output::OutputFolder;
 pub use vm::Input;
+pub use vm::pool::{KEEPER_VARIABLE, POOL_VARIABLE, Ticket};
 
 type Result<T> = std::result::Result<T, Error>;
 
 /// The JSON Schema of matrix.yaml.
 pub fn schema() -> serde_json::Value {
     model::config::schema(&framework::syntaxes())
+}
+
+/// Keeps guests during `work`, for the commands that have a [`Ticket`] with the folder that it gets.
+/// By default there are as many as the cores and the free memory allow. Also gives what their kernels
+/// reported while no command ran.
+pub fn pool<T>(size: Option<usize>, work: impl FnOnce(&Path) -> T) -> Result<(T, Vec<String>)> {
+    Ok(vm::pool::run(
+        size.unwrap_or_else(|| host::default_jobs(vm::BASE_MEBIBYTES)),
+        work,
+    )?)
 }
 
 /// One host, and its cache.
@@ -186,6 +198,22 @@ impl Engine {
         self.call(cancel, on_event, |host| {
             run::command::execute(host, spec, command, output)
         })
+    }
+
+    /// The work of a process that a [`pool`] has started from a [`Ticket`]. `cell` is the value of
+    /// [`KEEPER_VARIABLE`], and `line` its standard input.
+    pub fn keep(
+        &self,
+        spec: &RunSpec,
+        command: &Command,
+        cell: &str,
+        line: &UnixStream,
+    ) -> Result<()> {
+        self.call(
+            &Cancel::default(),
+            |_| (),
+            |host| run::command::keep(host, spec, command, cell, line),
+        )
     }
 
     /// Finds the commit or kernel that changed a verdict.

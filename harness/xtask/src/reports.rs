@@ -1,6 +1,6 @@
 //! The checks of reports and CI files that need outside tools.
 
-mod browser;
+pub mod browser;
 mod page;
 mod workflow;
 

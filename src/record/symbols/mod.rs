@@ -49,8 +49,8 @@ pub(super) struct Hit {
     pub(super) location: Location,
     /// From the function's start.
     pub(super) offset: u64,
-    /// For a process, the file's path and the offset in it.
-    pub(super) file: Option<(Arc<str>, u64)>,
+    /// That of a process's file.
+    pub(super) path: Option<Arc<str>>,
 }
 
 impl Hit {
@@ -58,7 +58,7 @@ impl Hit {
         Self {
             location,
             offset,
-            file: None,
+            path: None,
         }
     }
 }

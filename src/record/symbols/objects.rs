@@ -151,7 +151,7 @@ impl Objects {
                 symbol,
             },
             offset: found.map_or(0, |found| found.offset),
-            file: Some((path.clone(), in_file)),
+            path: Some(path.clone()),
         }
     }
 
@@ -166,7 +166,7 @@ impl Objects {
                 symbol,
             },
             offset: offset.unwrap_or(0),
-            file: Some((path.clone(), address)),
+            path: Some(path.clone()),
         })
     }
 
@@ -241,7 +241,7 @@ impl Objects {
     }
 }
 
-/// Without hashes, parameters and return types, as in perf.
+/// Without hashes, parameters and return types, as in a perf that is built with libiberty.
 fn demangle(name: &[u8]) -> String {
     let text = String::from_utf8_lossy(name);
     let rust = rustc_demangle::try_demangle(&text).map(|plain| format!("{plain:#}"));

@@ -10,7 +10,6 @@ use kmatrix_model::yaml::Section;
 
 use super::{Builder, Built, Driver, Framework, Needs, Program, Test, Tests, wheel};
 use crate::store::cache::{self, Kind};
-use crate::toolchain::link;
 
 const PLUGIN: &str = include_str!("kmatrix_pytest.py");
 /// Starts each of the plug-in's lines.
@@ -44,7 +43,10 @@ impl Framework for Pytest {
 
     fn needs(&self, arch: Arch) -> Needs {
         Needs {
-            libraries: (!self.libraries.is_empty()).then(|| link::libraries(arch, &self.libraries)),
+            libraries: self
+                .wheel
+                .as_ref()
+                .map(|_| wheel::libraries(arch, &self.libraries)),
             is_compiled: self.wheel.is_some(),
             packages: &["python3-pytest"],
             sources: match self.wheel {

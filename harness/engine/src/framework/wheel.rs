@@ -4,6 +4,8 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::Context;
+use kmatrix_model::arch::Arch;
+use kmatrix_model::lock::PackageRequest;
 
 use super::{Builder, Failure};
 use crate::host::stdout_of;
@@ -13,6 +15,11 @@ use crate::toolchain::link::{self, Linking};
 use crate::toolchain::{pip, rust};
 
 const MATURIN: &str = "maturin==1.17.3";
+
+/// A shared library of Rust's needs gcc's, which a static program does not.
+pub fn libraries(arch: Arch, named: &[String]) -> PackageRequest {
+    link::libraries(arch, named.iter().map(String::as_str).chain(["libgcc-s1"]))
+}
 
 /// `package` is the folder of its pyproject.toml. The result is what pip would install.
 pub fn build(builder: &Builder, package: &Path, libraries: &[String]) -> Result<Entry, Failure> {
@@ -25,11 +32,9 @@ pub fn build(builder: &Builder, package: &Path, libraries: &[String]) -> Result<
     let out = tempfile::tempdir().context("making a folder for the wheel")?;
     let run = || {
         let maturin = pip::install(host, MATURIN)?;
-        let request = (!libraries.is_empty()).then(|| link::libraries(arch, libraries));
-        let tree = request.map(|own| archive.tree(&own)).transpose()?;
-        let flags = tree.as_ref().map(|tree| link::library_flags(tree, arch));
+        let tree = archive.tree(&self::libraries(arch, libraries))?;
         // The guest loads it with its own C library, which the host's may be newer than.
-        let linking = Linking::foreign(host, archive, arch, package, tree.as_ref())?;
+        let linking = Linking::foreign(host, archive, arch, package, Some(&tree))?;
         let mut words = [
             "build",
             "--auditwheel=skip",
@@ -46,7 +51,7 @@ pub fn build(builder: &Builder, package: &Path, libraries: &[String]) -> Result<
         let command = duct::cmd(maturin.join("bin/maturin"), words).dir(package);
         host.build(
             "maturin",
-            &linking.apply_shared(&command, &flags.unwrap_or_default()),
+            &linking.apply_shared(&command, &link::library_flags(&tree, arch)),
         )
     };
     if let Err(error) = stdout_of("maturin", &run()?) {

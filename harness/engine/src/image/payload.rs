@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use walkdir::{DirEntry, WalkDir};
 
-use crate::store::files::normalise;
+use crate::store::files::{normalise, sha256_of};
 use kmatrix_model::protocol::{self, Bytes, FilePart};
 use kmatrix_model::usage;
 
@@ -162,6 +163,46 @@ impl Payload {
             parts[usize::from(!is_under)].insert(guest.clone(), item.clone());
         }
         parts
+    }
+
+    /// Each guest path but the folders', with a number that changes whenever its content does.
+    pub fn versions(&self) -> Vec<(Bytes, u64)> {
+        let hasher = BuildHasherDefault::<DefaultHasher>::default();
+        let files = self
+            .items
+            .iter()
+            .filter(|(_, item)| !matches!(item.content, Content::Folder));
+        files
+            .map(|(guest, item)| (bytes_of(guest), hasher.hash_one(item)))
+            .collect()
+    }
+
+    /// The folders, and what is at these ascending positions of [`Self::versions`].
+    pub fn only(&self, positions: &[usize]) -> Self {
+        let (mut part, mut files) = (Self::default(), 0..);
+        for (guest, item) in &self.items {
+            if matches!(item.content, Content::Folder)
+                || files
+                    .next()
+                    .is_some_and(|at| positions.binary_search(&at).is_ok())
+            {
+                part.insert(guest.clone(), item.clone());
+            }
+        }
+        part
+    }
+
+    /// Stands for the paths, modes and contents, whenever the files were written.
+    pub fn content_key(&self) -> Result<String> {
+        let items = self.items.iter().map(|(guest, item)| {
+            let content = match &item.content {
+                Content::Folder => Ok(None),
+                Content::Link(target) => Ok(Some(target)),
+                Content::File { host, .. } => Err(sha256_of(host)?),
+            };
+            Ok((guest, item.mode, content))
+        });
+        Ok(crate::store::cache::key(items.collect::<Result<Vec<_>>>()?))
     }
 
     /// The room that the files will take.

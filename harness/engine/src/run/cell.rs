@@ -12,6 +12,7 @@ use super::Runner;
 use super::prepare::Prepared;
 use super::profiles::Profiles;
 use super::record::Record;
+use super::reuse::{Kept, Slot};
 use super::session::Session;
 use super::suite::SuiteRun;
 use crate::event::Event;
@@ -93,11 +94,21 @@ impl CellRun<'_> {
             cell: &self.cell.id.to_string(),
         });
         let mut session = Session::new(self);
-        let mut complete = Vec::new();
+        let (mut complete, mut slots) = (Vec::new(), Vec::new());
         for (name, suite) in spec.suites(self.cell) {
             match &prepared[&(name, self.cell.id.arch)] {
                 Ok(prepared) => {
                     let settings = spec.settings(self.cell, Some(name));
+                    let slot = Slot::of(self, (name, suite), &settings, prepared);
+                    if let Some(kept) = slot
+                        .as_ref()
+                        .filter(|_| spec.may_reuse)
+                        .and_then(Slot::load)
+                    {
+                        complete.push((name, self.reuse(kept)));
+                        continue;
+                    }
+                    slots.extend(slot.map(|slot| (name, slot)));
                     let session = &mut session;
                     let mut run = SuiteRun {
                         run: self,
@@ -118,12 +129,43 @@ impl CellRun<'_> {
         }
         session.retire();
         self.report_missing(&complete);
+        let mut outcome = None;
         self.record.update(|results| {
             let cell = &mut results.cells[self.index];
             cell.seconds = results::seconds(started.elapsed());
             cell.tests.retain(|test| test.stage != Some(Stage::NotRun));
             host.emit(Event::CellFinished { cell });
+            let aside = results
+                .outstanding
+                .iter()
+                .filter(|other| other.id == cell.id);
+            let cells: Vec<_> = [&*cell].into_iter().chain(aside).cloned().collect();
+            outcome = Some((cells, results.started.clone()));
         });
+        for ((cells, started), (name, slot)) in outcome.iter().cycle().zip(slots) {
+            let names = complete.iter().find(|own| own.0 == name).map(|own| &own.1);
+            if let Err(error) = slot.store(cells, names, started) {
+                host.remark(format_args!(
+                    "--changed cannot rely on {name}'s results: {error:#}"
+                ));
+            }
+        }
+    }
+
+    /// Reports earlier results as this run's, and gives the names of the suite's tests.
+    fn reuse(
+        &self,
+        Kept {
+            cell: old, names, ..
+        }: Kept,
+    ) -> Vec<String> {
+        self.record.update(|results| {
+            let cell = &mut results.cells[self.index];
+            cell.observed = cell.observed.take().or(old.observed);
+            cell.provenance = cell.provenance.take().or(old.provenance);
+        });
+        old.tests.into_iter().for_each(|test| self.add(test));
+        names
     }
 
     /// Fails the tests that something names, and that a suite which ran whole lacks.

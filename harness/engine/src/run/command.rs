@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use kmatrix_model::config::Map;
 use kmatrix_model::lock::PackageRequest;
 use kmatrix_model::plan::Cell;
@@ -19,6 +20,7 @@ use crate::event::{Error, Event};
 use crate::host::Host;
 use crate::image::Files;
 use crate::store::output::set_artifacts_aside;
+use crate::vm::pool::{Pooled, Ticket, keeper};
 use crate::vm::{Crash, Input, Options};
 
 /// A command, and what it brings into its guest.
@@ -44,6 +46,8 @@ pub struct Command {
     pub window: Option<fn() -> WindowSize>,
     /// Whether a debugger may stop the guest, so that its silence is no hang.
     pub is_debugged: bool,
+    /// A pool whose guest it takes, unless it needs a new one.
+    pub pool: Option<Ticket>,
 }
 
 /// Takes a cell's index and a piece of its command's output. An error ends that command.
@@ -66,8 +70,14 @@ pub fn execute(
     command: &Command,
     output: &Output,
 ) -> Result<Vec<Result<Ending, Error>>> {
-    Runner::with_qemu(host, spec, |runner| {
+    Runner::with_qemu(host, spec, |runner, qemu| {
         super::prepare::kernels(runner)?;
+        let pooled = command.pool.as_ref().map(|ticket| Pooled(qemu, ticket));
+        let runner = &Runner {
+            hypervisor: pooled.as_ref().map_or(runner.hypervisor, |own| own),
+            mask: spec.mask()?,
+            ..*runner
+        };
         let first = OnceLock::new();
         Ok(host.in_parallel(
             spec.jobs,
@@ -98,7 +108,7 @@ pub fn execute_one(
     output: &mut dyn FnMut(Stream, &[u8]) -> io::Result<()>,
     goes_on: &mut dyn FnMut(&Execution) -> bool,
 ) -> Result<Ending> {
-    Runner::with_qemu(host, spec, |runner| {
+    Runner::with_qemu(host, spec, |runner, _| {
         in_cell(
             runner,
             &spec.cells[0],
@@ -110,6 +120,55 @@ pub fn execute_one(
     })
 }
 
+/// Keeps a pool's guest of the cell with this id, as `command` would have it.
+pub fn keep(
+    host: Host,
+    spec: &RunSpec,
+    command: &Command,
+    id: &str,
+    line: &UnixStream,
+) -> Result<()> {
+    let cell = spec
+        .cells
+        .iter()
+        .find(|cell| cell.id.to_string() == id)
+        .context("no such cell")?;
+    Runner::with_qemu(host, spec, |runner, qemu| {
+        let (files, _) = files_of(runner, cell, command)?;
+        keeper::keep(
+            qemu,
+            (cell, &spec.settings(cell, None), &files),
+            line,
+            |late| {
+                let report = match late {
+                    Ok(mut splats) => {
+                        verdict::retain_unknown(&mut splats, &spec.project.config, &cell.id, None);
+                        verdict::of_splats(&splats)?.message
+                    }
+                    Err(error) => format!("{error:#}"),
+                };
+                Some(format!(
+                    "in {id}, after a command had ended: {}",
+                    runner.mask.text(&report)
+                ))
+            },
+        )
+    })
+}
+
+/// Also the status that the command would end with, if it plainly cannot start.
+fn files_of(runner: &Runner, cell: &Cell, own: &Command) -> Result<(Files, Option<Status>)> {
+    let here = &runner.host.environment.folder;
+    let packages =
+        PackageRequest::with_dependencies(&own.packages, own.release.as_deref(), cell.id.arch)?;
+    let mut files = Files::new(runner.host, runner.archive, cell.id.arch, packages.as_ref())?;
+    for (from, to) in &own.copies {
+        files.copy(from, &here.join(to))?;
+    }
+    let status = files.command(own.argv[0].as_ref(), here)?;
+    Ok((files, status))
+}
+
 fn in_cell(
     runner: &Runner,
     cell: &Cell,
@@ -118,20 +177,10 @@ fn in_cell(
     output: &mut dyn FnMut(Stream, &[u8]) -> io::Result<()>,
     goes_on: &mut dyn FnMut(&Execution) -> bool,
 ) -> Result<Ending> {
-    let Runner {
-        host,
-        spec,
-        archive,
-        ..
-    } = *runner;
+    let Runner { host, spec, .. } = *runner;
     let (here, program) = (&host.environment.folder, Path::new(&own.argv[0]));
-    let packages =
-        PackageRequest::with_dependencies(&own.packages, own.release.as_deref(), cell.id.arch)?;
-    let mut files = Files::new(host, archive, cell.id.arch, packages.as_ref())?;
-    for (from, to) in &own.copies {
-        files.copy(from, &here.join(to))?;
-    }
-    if let status @ Some(_) = files.command(program, here)? {
+    let (mut files, status) = files_of(runner, cell, own)?;
+    if status.is_some() {
         return Ok(Ending {
             status,
             ..Ending::default()

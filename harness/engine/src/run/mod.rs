@@ -11,6 +11,7 @@ mod profiles;
 pub mod project;
 pub mod record;
 pub mod resolve;
+mod reuse;
 mod session;
 pub mod shards;
 mod suite;
@@ -64,25 +65,28 @@ pub fn check_tools(host: Host, cells: &[Cell]) -> Result<()> {
 }
 
 pub fn run(host: Host, spec: &RunSpec) -> Result<Results> {
-    Runner::with_qemu(host, spec, Runner::run)
+    Runner::with_qemu(host, spec, |runner, _| Runner::run(runner))
 }
 
 impl<'a> Runner<'a> {
     fn with_qemu<T>(
         host: Host,
         spec: &RunSpec,
-        work: impl FnOnce(&Runner) -> Result<T>,
+        work: impl FnOnce(&Runner, &Qemu) -> Result<T>,
     ) -> Result<T> {
         check_tools(host, &spec.cells)?;
         let archive = &Archive::new(host, spec);
         let hypervisor = &Qemu::new(host, archive, &spec.guests);
-        work(&Runner {
-            host,
-            spec,
-            archive,
+        work(
+            &Runner {
+                host,
+                spec,
+                archive,
+                hypervisor,
+                mask: spec.mask()?,
+            },
             hypervisor,
-            mask: spec.mask()?,
-        })
+        )
     }
 
     fn run(runner: &Runner) -> Result<Results> {
@@ -102,7 +106,14 @@ impl<'a> Runner<'a> {
         };
         // The long ones go first, so that the workers end together.
         let mut cells: Vec<_> = spec.cells.iter().enumerate().collect();
-        cells.sort_by_key(|(_, cell)| std::cmp::Reverse(cell.weight()));
+        // One that has not been timed may be the longest.
+        let expected = |cell: &Cell| {
+            (
+                record.earlier_time(cell).unwrap_or(Duration::MAX),
+                cell.weight(),
+            )
+        };
+        cells.sort_by_cached_key(|(_, cell)| std::cmp::Reverse(expected(cell)));
         std::thread::scope(|threads| {
             let (_running, ended) = mpsc::channel::<()>();
             let record = &record;

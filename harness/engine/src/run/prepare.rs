@@ -1,6 +1,7 @@
 //! Builds kernels, and each suite for each architecture, before any guest starts.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use kmatrix_model::arch::Arch;
@@ -18,6 +19,16 @@ use crate::source;
 pub struct PreparedSuite {
     pub files: Files,
     pub programs: Vec<Program>,
+    content: OnceLock<Option<String>>,
+}
+
+impl PreparedSuite {
+    /// A hash of its own files, which all its cells share.
+    pub fn content(&self) -> Option<&String> {
+        self.content
+            .get_or_init(|| self.files.own.content_key().ok())
+            .as_ref()
+    }
 }
 
 pub type Prepared<'a> = HashMap<(&'a str, Arch), Result<PreparedSuite, Failure>>;
@@ -148,5 +159,9 @@ fn gather(builder: &Builder, suite: &Suite, programs: Vec<Program>) -> Result<Pr
             }
         }
     }
-    Ok(PreparedSuite { files, programs })
+    Ok(PreparedSuite {
+        files,
+        programs,
+        content: OnceLock::new(),
+    })
 }

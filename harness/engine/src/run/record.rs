@@ -1,11 +1,13 @@
 //! Collects a run's results, and keeps its results.json up to date as they arrive.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use kmatrix_model::plan::Cell;
 use kmatrix_model::results::{self, Results};
 use kmatrix_model::spec::RunSpec;
 use kmatrix_model::usage;
@@ -13,7 +15,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::event::Event;
 use crate::host::{Host, private};
-use crate::store::files::{lock, read_text, replace_file};
+use crate::store::files::{lock, read_text, replace_with};
 use crate::store::output::OutputFolder;
 
 /// The file in an output folder that a subscriber may write a `JUnit` report to.
@@ -50,14 +52,29 @@ pub fn read_results(path: &Path) -> Result<Results> {
         .map_err(|error| usage!("{}: {error}", file.display()))
 }
 
+/// The least that marks a results.json as a run's, of any version, and its times.
+#[derive(serde::Deserialize)]
+struct Earlier {
+    #[serde(rename = "kmatrix")]
+    _version: String,
+    #[serde(default)]
+    cells: Vec<Timed>,
+}
+
+#[derive(Default, serde::Deserialize)]
+#[serde(default)]
+struct Timed {
+    id: String,
+    suites: Vec<String>,
+    seconds: f64,
+}
+
 /// Takes an output folder for a run, and with `is_new_run` moves the last run's files aside.
 pub fn open_results(path: &Path, is_new_run: bool) -> Result<OutputFolder> {
-    /// The least that marks a results.json as a run's, of any version.
-    #[derive(serde::Deserialize)]
-    struct Ours {
-        #[serde(rename = "kmatrix")]
-        _version: String,
-    }
+    Ok(open_with_times(path, is_new_run)?.0)
+}
+
+fn open_with_times(path: &Path, is_new_run: bool) -> Result<(OutputFolder, Vec<Timed>)> {
     let mut folder = OutputFolder::lock(
         path,
         &[
@@ -68,17 +85,21 @@ pub fn open_results(path: &Path, is_new_run: bool) -> Result<OutputFolder> {
             results::FILE,
         ],
     )?;
+    let mut earlier = None;
     if is_new_run {
-        let old = read_text(&path.join(results::FILE), MAX_MEBIBYTES);
-        folder.start_run(old.is_ok_and(|json| serde_json::from_str::<Ours>(&json).is_ok()))?;
+        let old = read_text(&path.join(results::FILE), MAX_MEBIBYTES).ok();
+        earlier = old.and_then(|json| serde_json::from_str::<Earlier>(&json).ok());
+        folder.start_run(earlier.is_some())?;
     }
-    Ok(folder)
+    Ok((folder, earlier.map(|run| run.cells).unwrap_or_default()))
 }
 
 pub struct Record<'a> {
     host: Host<'a>,
     folder: OutputFolder,
     started: Instant,
+    /// The cells of the run that was in this folder before.
+    earlier: HashMap<String, Timed>,
     /// The results, and when their file is next due, if they have changed since it was written.
     state: Mutex<(Results, Option<Instant>)>,
     /// How long the last write took.
@@ -89,7 +110,7 @@ pub struct Record<'a> {
 impl<'a> Record<'a> {
     /// Moves an earlier run's results aside at once, so that they are never taken for this one's.
     pub fn start(host: Host<'a>, spec: &RunSpec) -> Result<Self> {
-        let (folder, out) = (open_results(&spec.out, true)?, &spec.out);
+        let ((folder, earlier), out) = (open_with_times(&spec.out, true)?, &spec.out);
         let results = spec.not_run(format!("{:.0}", jiff::Timestamp::now()));
         write(&results, out)?;
         if let Err(error) = private::save(host.environment, spec, &results.started) {
@@ -109,10 +130,25 @@ impl<'a> Record<'a> {
             host,
             folder,
             started: Instant::now(),
+            earlier: earlier
+                .into_iter()
+                .map(|cell| (cell.id.clone(), cell))
+                .collect(),
             state: Mutex::new((results, None)),
             cost: Mutex::default(),
             reserve,
         })
+    }
+
+    /// How long the cell took last time, if it had the same suites.
+    pub fn earlier_time(&self, cell: &Cell) -> Option<Duration> {
+        let old = self
+            .earlier
+            .get(&cell.id.to_string())
+            .filter(|old| old.suites == cell.suites)?;
+        Duration::try_from_secs_f64(old.seconds)
+            .ok()
+            .filter(|time| !time.is_zero())
     }
 
     /// Once the run is cancelled nothing counts, since a signal may have broken the test.
@@ -163,5 +199,5 @@ impl<'a> Record<'a> {
 }
 
 fn write(results: &Results, folder: &Path) -> Result<()> {
-    replace_file(&folder.join(results::FILE), results.to_json()?.as_bytes())
+    replace_with(&folder.join(results::FILE), 0o666, |out| results.write(out))
 }

@@ -46,6 +46,8 @@ pub struct Request {
     pub from: Option<PathBuf>,
     /// Only what failed in those results, or else in the output folder's.
     pub only_failed: bool,
+    /// Whether a suite keeps its last clean results where nothing that shaped them has changed.
+    pub only_changed: bool,
     /// The part of the plan to run.
     pub split: Split,
     /// By default kmatrix-results, beside matrix.yaml.
@@ -119,6 +121,7 @@ pub fn without_cells(
         outstanding: Vec::new(),
         out: (request.out.clone()).unwrap_or_else(|| beside(host, project, "kmatrix-results")),
         build_folder: None,
+        may_reuse: request.only_changed,
         rerun: Rerun::Fixed(String::new()),
     };
     let (mut selection, mut definitions) = (request.selection.clone(), Vec::new());

@@ -26,6 +26,7 @@ pub fn replace_private_file(path: &Path, content: &[u8]) -> Result<()> {
     replace_with(path, 0o600, |file| Ok(file.write_all(content)?))
 }
 
+/// As [`replace_file`], with what `write` writes and this mode.
 pub fn replace_with(
     path: &Path,
     mode: u32,
@@ -35,7 +36,10 @@ pub fn replace_with(
         let mut file = tempfile::Builder::new()
             .permissions(PermissionsExt::from_mode(mode))
             .tempfile_in(std::path::absolute(path)?.with_file_name(""))?;
-        write(&mut file)?;
+        let mut buffered = std::io::BufWriter::with_capacity(1 << 16, &mut file);
+        write(&mut buffered)?;
+        buffered.flush()?;
+        drop(buffered);
         file.persist(path)?;
         anyhow::Ok(())
     };

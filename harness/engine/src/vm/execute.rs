@@ -1,7 +1,7 @@
 //! Runs one command in a guest, to its end or the guest's.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{PipeReader, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -37,20 +37,20 @@ struct Watch {
 
 impl Vm<'_> {
     /// One chunk is under way at a time, so a command that reads slowly holds the input back.
-    fn feed(&self, input: Arc<Input>) -> Sender<usize> {
+    fn feed(&self, input: Arc<Input>, started: Instant, stop: PipeReader) -> Sender<usize> {
         let (events, (acknowledge, taken)) = (self.event_sender.clone(), mpsc::channel());
         std::thread::spawn(move || {
-            while let Some(chunk) = input.peek().ok().filter(|chunk| !chunk.is_empty()) {
+            while let Some(chunk) = input.peek(&stop).ok().filter(|chunk| !chunk.is_empty()) {
                 let length = chunk.len();
                 if events
-                    .send(Message::Input(Request::Stdin(chunk.into())))
+                    .send(Message::Input(started, Request::Stdin(chunk.into())))
                     .is_err()
                     || taken.recv() != Ok(length)
                 {
                     return;
                 }
             }
-            let _ = events.send(Message::Input(Request::StdinEnd));
+            let _ = events.send(Message::Input(started, Request::StdinEnd));
         });
         acknowledge
     }
@@ -62,13 +62,16 @@ impl Vm<'_> {
         options: &Options,
         output: Output,
     ) -> Result<(End, Vec<u8>)> {
-        let started = Instant::now();
+        let (started, (stop, _running)) = (Instant::now(), std::io::pipe()?);
         let mut watch = Watch {
             started,
             last_heard: started,
             last_pinged: started,
             killed: None,
-            input_taken: options.input.clone().map(|input| self.feed(input)),
+            input_taken: options
+                .input
+                .clone()
+                .map(|input| self.feed(input, started, stop)),
         };
         let ended = self
             .send(&Request::Run(command.clone()))
@@ -107,7 +110,7 @@ impl Vm<'_> {
             }
             let reply = match self.next_event(PING_AFTER)? {
                 Some(Message::Reply(reply)) => reply,
-                Some(Message::Input(request)) => {
+                Some(Message::Input(started, request)) if started == watch.started => {
                     self.send(&request)?;
                     continue;
                 }

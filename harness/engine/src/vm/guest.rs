@@ -25,6 +25,11 @@ pub trait Hypervisor: Sync {
         settings: &GuestSettings,
         files: &Files,
     ) -> Result<Box<dyn Guest + '_>>;
+
+    /// Equal for guests that start alike, apart from `files.own`. `None` if that cannot be known.
+    fn identity(&self, _: &Cell, _: &GuestSettings, _: &Files) -> Result<Option<String>> {
+        Ok(None)
+    }
 }
 
 pub trait Guest {

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, FileTypeExt};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -28,10 +28,15 @@ impl Input {
         })
     }
 
-    /// Waits for the next bytes. There are none at the end.
-    pub(super) fn peek(&self) -> io::Result<Vec<u8>> {
+    /// Waits for the next bytes. There are none at the end, or once the other end of `stop` is closed.
+    pub(super) fn peek(&self, stop: &io::PipeReader) -> io::Result<Vec<u8>> {
         let (mut file, mut chunk) = (&self.file, vec![0; CHUNK]);
-        rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(file, PollFlags::IN)], None))?;
+        let mut waits =
+            [stop.as_fd(), self.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        rustix::io::retry_on_intr(|| poll(&mut waits, None))?;
+        if !waits[0].revents().is_empty() {
+            return Ok(Vec::new());
+        }
         let length = if self.kind.is_file() {
             self.file.read_at(&mut chunk, file.stream_position()?)?
         } else if self.kind.is_fifo() {
@@ -53,5 +58,11 @@ impl Input {
             io::copy(&mut (&self.file).take(length as u64), &mut io::sink())?;
         }
         Ok(())
+    }
+}
+
+impl AsFd for Input {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
     }
 }

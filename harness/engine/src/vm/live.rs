@@ -38,8 +38,8 @@ pub fn agent_complaint(console: &str) -> Option<&str> {
 pub enum Message {
     Reply(Reply),
     Closed(io::Error),
-    /// The user's input for a running command.
-    Input(Request),
+    /// The user's input for the command that started at this time.
+    Input(Instant, Request),
 }
 
 pub struct Vm<'a> {
@@ -187,13 +187,15 @@ impl<'a> Vm<'a> {
                 Some(Message::Reply(Reply::Pong)) if matches!(request, Request::Ping) => {
                     return Ok(Reply::Pong);
                 }
-                None | Some(Message::Reply(Reply::Pong) | Message::Input(_))
+                None | Some(Message::Reply(Reply::Pong) | Message::Input(..))
                     if started.elapsed() < patience => {}
                 Some(Message::Reply(Reply::State(state))) => {
                     self.take_state(state);
                     return Ok(Reply::Done(Ok(())));
                 }
-                Some(Message::Reply(reply @ (Reply::Done(_) | Reply::Found(_)))) => {
+                Some(Message::Reply(
+                    reply @ (Reply::Done(_) | Reply::Found(_) | Reply::Missing(..)),
+                )) => {
                     return Ok(reply);
                 }
                 Some(Message::Reply(reply)) if !matches!(reply, Reply::Pong) => {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kmatrix_model::arch::{Arch, Board, Hardware};
+use kmatrix_model::config::Launcher;
 use kmatrix_model::plan::{Accelerator, Cell, GuestOptions};
 use kmatrix_model::secret::Url;
 use kmatrix_model::topology::{CpuList, Node, Topology};
@@ -38,6 +39,7 @@ pub struct Machine<'a> {
     pub own_qemu_args: Vec<String>,
     pub devices: Devices,
     pub is_cold: bool,
+    pub launcher: Launcher,
     pub boot_deadline: Duration,
     pub settle: Duration,
 }
@@ -132,6 +134,7 @@ impl<'a> Machine<'a> {
             // A user's own devices may refuse to be saved, or read files that have changed since.
             // A share's server has to see the guest's memory, which a restored guest keeps to itself.
             is_cold: options.cold || !settings.qemu_args.is_empty() || !settings.shares.is_empty(),
+            launcher: cell.id.launcher,
             boot_deadline: (options.boot_timeout)
                 .map_or(Duration::from_mins(minutes), |span| span.0),
             settle: settings.settle.map_or(DEFAULT_SETTLE, |span| span.0),
@@ -259,6 +262,32 @@ impl<'a> Machine<'a> {
         tables
             .flat_map(|table| (table.qemu_args)(&format!("{folder}/{}", table.name)))
             .collect()
+    }
+
+    /// Names everything that a guest starts with, but the files that are sent to it last. `None` if it
+    /// sees files of the host.
+    pub fn identity(&self) -> Option<String> {
+        let (layout, settings) = (&self.devices.layout, &self.devices.settings);
+        let disks: Vec<_> = layout.disks.iter().flatten().map(Entry::path).collect();
+        let sysctls: Vec<_> = settings
+            .sysctls
+            .iter()
+            .map(|(name, value)| (name, value.expose()))
+            .collect();
+        let rest = kmatrix_model::text::digest(&(&self.cpus, &settings.user, settings.network));
+        let is_closed = settings.shares.is_empty()
+            && self.own_qemu_args.is_empty()
+            && !super::launcher::of(self.launcher).has_root();
+        is_closed.then(|| {
+            cache::key((
+                self.shape_key(),
+                disks,
+                &layout.system,
+                sysctls,
+                self.settle,
+                rest,
+            ))
+        })
     }
 
     /// Names everything that a booted machine's state depends on, before any CPU comes online.

@@ -10,6 +10,7 @@ mod live;
 mod machine;
 mod memory;
 mod monitor;
+pub mod pool;
 mod process;
 mod provision;
 mod sys;
@@ -87,6 +88,27 @@ impl<'a> Qemu<'a> {
         Machine::new(host, cell, (image, qemu), devices, self.options)
     }
 
+    fn accelerated(
+        &self,
+        cell: &Cell,
+        settings: &GuestSettings,
+        files: &Files,
+    ) -> Result<Machine<'a>> {
+        let mut machine = self.machine(cell, settings, files)?;
+        machine.accelerator = self
+            .accelerators
+            .choose(&machine, self.options.accelerator)?;
+        Ok(machine)
+    }
+
+    fn boot(&self, machine: &Machine<'a>) -> Result<Vm<'a>> {
+        let mut guest = launcher::of(machine.launcher).start(self.archive, machine)?;
+        guest.configure()?;
+        guest.provision()?;
+        guest.log.start_watching(&guest.state);
+        Ok(guest)
+    }
+
     /// Why KVM cannot run this cell, by a new trial.
     pub fn try_kvm(&self, cell: &Cell) -> Result<Option<String>> {
         let files = Files::new(self.host, self.archive, cell.id.arch, None)?;
@@ -102,14 +124,17 @@ impl Hypervisor for Qemu<'_> {
         settings: &GuestSettings,
         files: &Files,
     ) -> Result<Box<dyn Guest + '_>> {
-        let mut machine = self.machine(cell, settings, files)?;
-        machine.accelerator = self
-            .accelerators
-            .choose(&machine, self.options.accelerator)?;
-        let mut guest = launcher::of(cell.id.launcher).start(self.archive, &machine)?;
-        guest.configure()?;
-        guest.provision()?;
-        guest.log.start_watching(&guest.state);
-        Ok(Box::new(guest))
+        Ok(Box::new(
+            self.boot(&self.accelerated(cell, settings, files)?)?,
+        ))
+    }
+
+    fn identity(
+        &self,
+        cell: &Cell,
+        settings: &GuestSettings,
+        files: &Files,
+    ) -> Result<Option<String>> {
+        Ok(self.accelerated(cell, settings, files)?.identity())
     }
 }

@@ -57,6 +57,9 @@ pub struct MatrixArgs {
     /// Only what failed or did not run, in the output folder's results or those of --from
     #[arg(long, conflicts_with = "profile")]
     failed: bool,
+    /// Reuse a suite's last clean results wherever nothing that shaped them has changed
+    #[arg(long, conflicts_with_all = ["coverage", "failed", "from", "repeat"])]
+    changed: bool,
     /// Run the cells of these results again, with the same kernels and packages
     #[arg(long, value_name = "RESULTS", conflicts_with = "profile")]
     from: Option<PathBuf>,
@@ -134,6 +137,7 @@ impl MatrixArgs {
             baseline: self.baseline.clone(),
             from: self.from.clone(),
             only_failed: self.failed,
+            only_changed: self.changed,
             split: self.split.split(),
             out: self.out.clone(),
             jobs: self.jobs,

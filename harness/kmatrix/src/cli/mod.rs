@@ -10,6 +10,7 @@ mod init;
 mod lock;
 mod matrix;
 mod plan;
+mod pool;
 mod report;
 mod run;
 mod shell;
@@ -36,6 +37,8 @@ enum Command {
     Matrix(matrix::MatrixArgs),
     /// Run one command in a guest, or in several and compare them
     Run(run::RunArgs),
+    /// Keep guests running for the `kmatrix run` calls within a command of the host
+    Pool(pool::PoolArgs),
     /// Open a terminal in a guest
     Shell(shell::ShellArgs),
     /// Find the first bad commit or kernel
@@ -69,6 +72,7 @@ impl Command {
         match self {
             Self::Matrix(args) => return matrix::run(&args),
             Self::Run(args) => return run::run(&args),
+            Self::Pool(args) => return pool::run(&args),
             Self::Shell(args) => return shell::run(&args),
             Self::Bisect(args) => return bisect::run(&args),
             Self::Hunt(args) => return hunt::run(&args),
@@ -117,7 +121,7 @@ pub fn main() -> ExitCode {
     // Any other status could be the guest command's own.
     let wraps_command = std::env::args_os()
         .nth(1)
-        .is_some_and(|name| name == "run" || name == "shell");
+        .is_some_and(|name| name == "run" || name == "shell" || name == "pool");
     let usage_status = if wraps_command {
         status::HARNESS_FAILED
     } else if std::env::args_os().any(|word| word == "--git-bisect") {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use kmatrix_engine::{folder_at, open_results, read_results, replace_file};
+use kmatrix_engine::{folder_at, open_results, read_results};
 use kmatrix_model::results::{self, Results, status};
 use kmatrix_model::usage;
 
@@ -89,10 +89,7 @@ impl ReportArgs {
         if is_in_place {
             return report.write_renderings(out);
         }
-        replace_file(
-            &out.join(results::FILE),
-            report.render(Rendering::Json)?.as_bytes(),
-        )?;
+        report.save(Rendering::Json, &out.join(results::FILE))?;
         report.logs.copy_to(out)?;
         report.write_renderings(out)?;
         folder.finish_run()

@@ -11,7 +11,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use clap::Args;
-use kmatrix_engine::{Cancel, Command, Ending, Engine, Error, Event, Input};
+use kmatrix_engine::{
+    Cancel, Command, Ending, Engine, Error, Event, Input, KEEPER_VARIABLE, POOL_VARIABLE, Ticket,
+};
 use kmatrix_model::protocol::Status;
 use kmatrix_model::secret::Url;
 use kmatrix_model::spec::RunSpec;
@@ -22,11 +24,11 @@ use super::flags::{CellFlags, GuestFlags, ProjectFlags};
 use crate::progress::Progress;
 use crate::ui;
 
-const KERNEL_FAULT: u8 = 123;
+pub const KERNEL_FAULT: u8 = 123;
 const TIMED_OUT: u8 = 124;
-const CANNOT_EXECUTE: u8 = 126;
-const NOT_FOUND: u8 = 127;
-const SIGNALLED: u8 = 128;
+pub const CANNOT_EXECUTE: u8 = 126;
+pub const NOT_FOUND: u8 = 127;
+pub const SIGNALLED: u8 = 128;
 const SIGPIPE: u8 = 13;
 
 /// What cargo and nextest tell a test, so that kmatrix can be their target runner.
@@ -272,6 +274,20 @@ pub fn run(args: &RunArgs) -> Result<u8> {
     spec.tests.each_cpu = args.each_cpu;
     let mut command = args.guest.command(&args.command);
     command.timeout = args.timeout.map(|span| span.0);
+    if let Ok(cell) = std::env::var(KEEPER_VARIABLE) {
+        let line = io::stdin().as_fd().try_clone_to_owned()?;
+        return Ok(engine
+            .keep(&spec, &command, &cell, &line.into())
+            .map(|()| 0)?);
+    } else if let Some(folder) = std::env::var_os(POOL_VARIABLE).filter(|own| !own.is_empty()) {
+        let keeper = [std::env::current_exe()?.into()]
+            .into_iter()
+            .chain(std::env::args_os().skip(1));
+        command.pool = Some(Ticket {
+            folder: folder.into(),
+            keeper: keeper.collect(),
+        });
+    }
     if spec.cells.len() > 1 {
         return compare::run(&engine, &spec, &command, args.guest.progress());
     }

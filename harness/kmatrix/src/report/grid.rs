@@ -22,6 +22,11 @@ fn share_row(one: &CellResult, other: &CellResult) -> bool {
 /// Such as `ok 12` or `FAIL 1/12`.
 pub fn state(cell: &CellResult) -> String {
     let bad: Vec<_> = cell.failures().collect();
+    let reused = cell
+        .tests
+        .iter()
+        .filter(|test| test.reused.is_some())
+        .count();
     match bad.iter().map(|test| test.outcome).min() {
         _ if bad.iter().any(|test| test.stage == Some(Stage::NotRun)) => "NOT RUN".into(),
         Some(outcome) => format!(
@@ -31,6 +36,8 @@ pub fn state(cell: &CellResult) -> String {
             cell.tests.len()
         ),
         None if cell.tests.is_empty() => "no tests".into(),
+        None if reused == cell.tests.len() => format!("reused {}", cell.tests.len()),
+        None if reused > 0 => format!("ok {} ({reused} reused)", cell.tests.len()),
         None => format!("ok {}", cell.tests.len()),
     }
 }

@@ -16,14 +16,14 @@ pub mod terminal;
 mod tests;
 
 use std::collections::BTreeMap;
-
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
 use compare::Changes;
 pub use logs::Logs;
 
-use kmatrix_engine::{HTML_FILE, JUNIT_FILE, LCOV_FILE, replace_file};
+use kmatrix_engine::{HTML_FILE, JUNIT_FILE, LCOV_FILE, replace_file, replace_with};
 use kmatrix_model::keywords;
 use kmatrix_model::results::{self, Results, Stage, TestResult, status};
 use kmatrix_model::verdict::Outcome;
@@ -53,16 +53,27 @@ impl<'a> Report<'a> {
     }
 
     pub fn render(&self, rendering: Rendering) -> Result<String> {
+        let mut text = Vec::new();
+        self.write(rendering, &mut text)?;
+        Ok(String::from_utf8(text)?)
+    }
+
+    fn write(&self, rendering: Rendering, out: &mut dyn Write) -> Result<()> {
         let Self {
             results, changes, ..
         } = *self;
-        Ok(match rendering {
+        let text = match rendering {
             Rendering::Text => terminal::summary(results, changes),
             Rendering::Markdown => markdown::summary(results, changes),
             Rendering::Html => html::page(self),
-            Rendering::Junit => junit::report(results).to_string()?,
-            Rendering::Json => results.to_json()?,
-        })
+            Rendering::Junit => return Ok(junit::write(results, out)?),
+            Rendering::Json => return results.write(out),
+        };
+        Ok(out.write_all(text.as_bytes())?)
+    }
+
+    pub fn save(&self, rendering: Rendering, path: &Path) -> Result<()> {
+        replace_with(path, 0o666, |out| self.write(rendering, out))
     }
 
     /// Writes the files that are made from results.json.
@@ -71,14 +82,8 @@ impl<'a> Report<'a> {
         if !coverage.is_empty() {
             replace_file(&folder.join(LCOV_FILE), coverage.to_lcov().as_bytes())?;
         }
-        replace_file(
-            &folder.join(JUNIT_FILE),
-            self.render(Rendering::Junit)?.as_bytes(),
-        )?;
-        replace_file(
-            &folder.join(HTML_FILE),
-            self.render(Rendering::Html)?.as_bytes(),
-        )
+        self.save(Rendering::Junit, &folder.join(JUNIT_FILE))?;
+        self.save(Rendering::Html, &folder.join(HTML_FILE))
     }
 }
 
@@ -150,7 +155,9 @@ fn outstanding(results: &Results) -> Option<String> {
 /// Such as `12 pass, 1 skip`.
 pub fn tally<'a>(tests: impl IntoIterator<Item = &'a TestResult>) -> String {
     let mut counts = BTreeMap::<Outcome, usize>::new();
+    let mut reused = 0;
     for test in tests {
+        reused += usize::from(test.reused.is_some());
         *counts.entry(test.outcome).or_default() += 1;
     }
     let parts: Vec<_> = counts
@@ -159,6 +166,8 @@ pub fn tally<'a>(tests: impl IntoIterator<Item = &'a TestResult>) -> String {
         .collect();
     if parts.is_empty() {
         "no tests".into()
+    } else if reused > 0 {
+        format!("{} ({reused} reused)", parts.join(", "))
     } else {
         parts.join(", ")
     }

@@ -19,6 +19,7 @@ mod mirror;
 mod own_files;
 mod packaged;
 mod parallel;
+mod pool;
 mod reports;
 mod run;
 mod server;

@@ -206,6 +206,9 @@ pub struct TestResult {
     /// The shell command that runs it again, if it fails the run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rerun: Option<String>,
+    /// If it did not run again under `--changed`, when the run that gave it started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reused: Option<String>,
 }
 
 impl TestResult {
@@ -236,6 +239,7 @@ impl TestResult {
             log: None,
             artifacts: None,
             rerun: None,
+            reused: None,
         }
     }
 
@@ -435,6 +439,12 @@ impl Results {
 
     pub fn to_json(&self) -> Result<String> {
         Ok(serde_json::to_string_pretty(self)? + "\n")
+    }
+
+    /// As [`Self::to_json`], without holding all of the text.
+    pub fn write(&self, out: &mut dyn std::io::Write) -> Result<()> {
+        serde_json::to_writer_pretty(&mut *out, self)?;
+        Ok(writeln!(out)?)
     }
 
     pub fn tests(&self) -> impl Iterator<Item = (&CellResult, &TestResult)> {

@@ -44,6 +44,8 @@ pub struct RunSpec {
     pub out: PathBuf,
     /// Where suites are built, if not in the project's own build folder.
     pub build_folder: Option<PathBuf>,
+    /// Whether earlier results may stand for a suite whose inputs are the same.
+    pub may_reuse: bool,
     pub jobs: usize,
     pub rerun: Rerun,
 }

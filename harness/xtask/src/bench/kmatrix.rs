@@ -14,7 +14,7 @@ use crate::repository::{Repository, quietly};
 /// While it lives, the repository's commands and files are in `scratch`.
 pub struct Kmatrix<'a> {
     pub repository: &'a Repository,
-    program: PathBuf,
+    pub program: PathBuf,
     pub peak_bytes: Cell<f64>,
     _inside: PushDir<'a>,
     pub scratch: tempfile::TempDir,

@@ -5,8 +5,10 @@ mod bare_qemu;
 mod busy;
 mod counting;
 mod kmatrix;
+mod pool;
+mod readers;
+mod results;
 mod scaling;
-mod sched;
 mod start_up;
 
 use std::process::Command;
@@ -19,14 +21,18 @@ use crate::setup::Need;
 
 type Group = fn(&Repository) -> Result<()>;
 
-const GROUPS: [(&str, Group); 7] = [
+const GROUPS: [(&str, Group); 11] = [
     ("start-up", start_up::run),
+    ("pool", pool::run),
+    ("changed", pool::changed),
+    ("results", results::run),
     ("root", start_up::large_root),
     ("scaling", scaling::run),
     ("parallel", busy::parallel),
     ("soak", busy::soak),
     ("counting", counting::run),
-    ("sched", sched::run),
+    ("sched", readers::sched),
+    ("report", readers::profile),
 ];
 
 #[derive(clap::Args)]
@@ -43,7 +49,11 @@ impl Args {
 
     pub fn needs(&self) -> Vec<Need> {
         let perf = Need(&["perf", "--version"], ["linux-perf", "perf", "perf"]);
-        self.chooses("sched").then_some(perf).into_iter().collect()
+        let for_perf = (self.chooses("sched") || self.chooses("report")).then_some(perf);
+        let for_browser = crate::reports::NEEDS
+            .iter()
+            .filter(|_| self.chooses("results"));
+        for_browser.copied().chain(for_perf).collect()
     }
 }
 

@@ -233,13 +233,8 @@ impl Script {
             .take(depth)
             .filter(|_| fields.has(Field::Ip))
         {
-            // As in perf, a stack has offsets in files, which stay the same from run to run.
-            let (lead, address) = if has_stack {
-                ("\n\t", site.in_file)
-            } else {
-                (" ", site.address)
-            };
-            write!(out, "{lead}{address:16x}")?;
+            let lead = if has_stack { "\n\t" } else { " " };
+            write!(out, "{lead}{:16x}", site.address)?;
             frame(
                 site,
                 (&named.places[site.place], &texts[site.place]),

@@ -32,11 +32,12 @@ Kind "kind of entry" {
     Disk = "disks",
     Snapshot = "snapshots",
     Tool = "tools",
+    Result = "results",
 });
 
 impl Kind {
     /// Every kind.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Download,
         Self::Kernel,
         Self::Packages,
@@ -44,6 +45,7 @@ impl Kind {
         Self::Disk,
         Self::Snapshot,
         Self::Tool,
+        Self::Result,
     ];
 }
 

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::report::{Report, grid};
 use kmatrix_model::capture::Capture;
@@ -104,7 +104,7 @@ pub fn json(report: &Report) -> String {
     };
     let [mut for_failures, mut for_consoles, mut for_others] =
         [FAILURES.1, CONSOLES.1, OTHER_OUTPUT.1];
-    let mut cells = vec![Value::Null; results.cells.len()];
+    let mut cells = vec![String::new(); results.cells.len()];
     // Cells that failed get their logs in first.
     let mut order: Vec<_> = results.cells.iter().enumerate().collect();
     order.sort_by_cached_key(|(_, cell)| cell.failures().next().is_none());
@@ -147,7 +147,11 @@ pub fn json(report: &Report) -> String {
                 texts.add(&test.full_name()),
                 outcomes.iter().position(|outcome| *outcome == test.outcome),
                 test.seconds,
-                texts.add(&summary),
+                match &test.reused {
+                    Some(time) =>
+                        texts.add(format!("reused from the run of {time}. {summary}").trim_end()),
+                    None => texts.add(&summary),
+                },
                 message,
                 output,
                 texts.add(test.rerun.as_deref().unwrap_or_default()),
@@ -160,7 +164,7 @@ pub fn json(report: &Report) -> String {
             .provenance
             .as_ref()
             .map(|boot| kmatrix_model::text::shell_line(&boot.command_line));
-        cells[index] = json!({
+        let mut own = json!({
             "id": cell.id,
             "kernel": cell.kernel,
             "machine": format!("{}/{}", cell.arch, grid::column(cell)),
@@ -170,12 +174,17 @@ pub fn json(report: &Report) -> String {
             "kernelLog": kernel_log,
             "command": texts.add(&command.unwrap_or_default()),
         });
-        cells[index]["tests"] = Value::Array(rows);
+        // As a tree, a million rows would take ten times the memory.
+        own["tests"] = rows.into();
+        cells[index] = own.to_string().replace('<', "\\u003c");
     }
     let outcomes: Vec<_> = (outcomes.iter())
         .map(|outcome| json!({ "name": outcome, "isBad": !outcome.is_as_expected() }))
         .collect();
-    let mut data = json!({ "outcomes": outcomes, "texts": texts.into_list() });
-    data["cells"] = Value::Array(cells);
-    data.to_string().replace('<', "\\u003c")
+    let texts = json!(texts.into_list()).to_string().replace('<', "\\u003c");
+    format!(
+        r#"{{"cells":[{}],"outcomes":{},"texts":{texts}}}"#,
+        cells.join(","),
+        json!(outcomes)
+    )
 }

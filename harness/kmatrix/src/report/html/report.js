@@ -6,12 +6,14 @@ const FILTERS = ["cell", "outcome", "name"];
 const TESTS_PER_PAGE = 50;
 const TABLES_PER_PAGE = 20;
 
-const tests = cells.flatMap((cell) =>
-  cell.tests.map(([name, outcome, seconds, gist, message, output, rerun, log, artifacts, metrics]) => (
-    { cell, name, outcome: outcomes[outcome], seconds, gist, message, output, rerun, log, artifacts, metrics }
-  )),
-);
-tests.sort((a, b) => b.outcome.isBad - a.outcome.isBad);
+const [bad, good] = [[], []];
+for (const cell of cells) {
+  for (const [name, outcome, seconds, gist, message, output, rerun, log, artifacts, metrics] of cell.tests.splice(0)) {
+    const test = { cell, name, outcome: outcomes[outcome], seconds, gist, message, output, rerun, log, artifacts, metrics };
+    (test.outcome.isBad ? bad : good).push(test);
+  }
+}
+const tests = bad.concat(good);
 
 function make(tag, properties, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
