@@ -12,7 +12,8 @@ suites:
     forbid: [": FAILED!"]
     skip_if: ['^ *\d+: .*: Skip', ': Skip \(not compiled in\)']
     skips: allow
-    timeout: 10m
+    # Its check of the PMU tables takes five minutes under emulation, on an idle host.
+    timeout: 30m
 
 guests:
   # `perf ftrace` overruns the usual trace buffer under emulation.

@@ -165,7 +165,7 @@ fn a_sample_in_a_program_has_its_line_after_the_unload(
     let object = fixtures::load_layered();
     during(
         &bench,
-        &format!("$BPFPERF record -N -a -e cpu-clock -F 499 {output}"),
+        &format!("$BPFPERF record -N -a -e cpu-clock:k -F 199 {output}"),
         || {
             fixtures::keep_busy(&fixtures::program(&object, ENTRY));
         },

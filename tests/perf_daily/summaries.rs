@@ -7,7 +7,9 @@ use crate::{Bench, lines};
 #[test]
 fn the_schedulers_map_and_summary_equal_perfs() {
     let bench = Bench::new();
-    bench.run("$BPFPERF sched record -- sh -c 'ash -c \"sleep 0.01; sleep 0.01; sleep 0.01; true\"; true'");
+    bench.run(
+        "$BPFPERF sched record -- sh -c 'ash -c \"/bin/sleep 0.01; /bin/sleep 0.01; true\"; true'",
+    );
     // perf tells a task's name again at other times, and has other tasks before the command.
     let switches = |rows: Vec<String>| {
         Vec::from_iter(
@@ -19,17 +21,26 @@ fn the_schedulers_map_and_summary_equal_perfs() {
     assert!(ours.len() > 10 && ours[0].contains('*'), "{ours:#?}");
     assert_eq!(ours, perfs);
 
-    let [ours, perfs] = bench
-        .both("$TOOL sched timehist -s -i perf.data | grep ' sleep\\['")
-        .map(|mut rows| {
-            rows.sort();
-            // The name, the parent and the total time. perf counts migrations only with -M.
-            Vec::from_iter(
-                rows.iter()
-                    .map(|row| row.rsplit_once(' ').unwrap().0.to_owned()),
-            )
-        });
-    assert_eq!((ours.len(), &ours), (3, &perfs));
+    // The name, the parent, the count and the total time. perf forgets the tasks that have ended.
+    let start = |row: &String| row.split(' ').take(4).collect::<Vec<_>>().join(" ");
+    let [ours, perfs] = bench.both("$TOOL sched timehist -s -i perf.data");
+    let is_task = |row: &&String| row.contains("] ") && !row.starts_with(':');
+    assert!(perfs.iter().any(|row| is_task(&row)), "{perfs:#?}");
+    for row in perfs.iter().filter(is_task) {
+        assert!(
+            ours.iter().any(|own| start(own) == start(row)),
+            "{row} in {ours:#?}"
+        );
+    }
+    let switches = perfs.iter().find(|row| row.contains("context switches"));
+    assert!(
+        ours.contains(switches.unwrap()),
+        "{switches:?} in {ours:#?}"
+    );
+    assert_eq!(
+        ours.iter().filter(|row| row.starts_with("sleep[")).count(),
+        2
+    );
 }
 
 #[test]

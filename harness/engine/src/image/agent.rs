@@ -18,7 +18,7 @@ macro_rules! sources {
     ($($name:literal),+) => { [$(($name, include_str!(concat!("../../agent/", $name)))),+] };
 }
 
-const SOURCES: [(&str, &str); 15] = sources!(
+const SOURCES: [(&str, &str); 16] = sources!(
     "Cargo.lock.in",
     "Cargo.toml.in",
     "boot.rs",
@@ -26,6 +26,7 @@ const SOURCES: [(&str, &str); 15] = sources!(
     "files.rs",
     "input.rs",
     "kernel.rs",
+    "ledger.rs",
     "main.rs",
     "modprobe.rs",
     "port.rs",

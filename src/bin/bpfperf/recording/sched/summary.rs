@@ -21,6 +21,7 @@ pub struct Summary {
     tasks: BTreeMap<TaskId, Stays>,
     /// Each CPU's idle time.
     idle: BTreeMap<u32, u64>,
+    switches: u64,
     /// The first and the last switch.
     span: Option<(u64, u64)>,
 }
@@ -40,6 +41,7 @@ fn milliseconds(nanoseconds: u64) -> Thousandths {
 impl Summary {
     pub fn add(&mut self, slice: &Slice) {
         self.span.get_or_insert((slice.end_ns, 0)).1 = slice.end_ns;
+        self.switches += 1;
         let idle = self.idle.entry(slice.cpu).or_default();
         if slice.task == TaskId::IDLE {
             *idle += slice.run_ns;
@@ -102,21 +104,17 @@ impl Summary {
                 "    CPU {cpu:2} idle for {time:10}  msec  ({share:6.2}%)"
             )?;
         }
-        let sum = |of: fn(&Stays) -> u64| self.ran().map(|(_, stays)| of(stays)).sum::<u64>();
+        let run = self.ran().map(|(_, stays)| stays.measured.total).sum();
         writeln!(
             out,
             "\n    Total number of unique tasks: {}",
             self.ran().count()
         )?;
-        writeln!(
-            out,
-            "Total number of context switches: {}",
-            sum(|stays| stays.count)
-        )?;
+        writeln!(out, "Total number of context switches: {}", self.switches)?;
         writeln!(
             out,
             "           Total run time (msec): {}",
-            milliseconds(sum(|stays| stays.measured.total))
+            milliseconds(run)
         )?;
         writeln!(
             out,
