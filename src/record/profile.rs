@@ -55,6 +55,8 @@ pub struct Stack {
     pub command: Arc<str>,
     /// The process and the thread, with [`Detail::tasks`].
     pub task: Option<(u32, u32)>,
+    /// With [`Detail::tasks`], the last name that the thread had. Otherwise it is `command`.
+    pub last_command: Arc<str>,
     /// The CPU, with [`Detail::cpus`] and if it was recorded.
     pub cpu: Option<u32>,
     /// The sampled place, then its callers if they were recorded. Never empty.
@@ -127,14 +129,16 @@ impl Profile {
             stacks: Vec::new(),
             throttled: namer.throttled.get(&position).copied().unwrap_or(0),
         });
-        let (mut events, resolver) = (events.collect::<Vec<_>>(), namer.resolver);
+        let (mut events, mut resolver) = (events.collect::<Vec<_>>(), namer.resolver);
         for ((event, command, task, cpu), stacks) in totals {
             let command = command.unwrap_or_else(|| resolver.task_0());
+            let last_command = task.map_or(command.clone(), |task| resolver.command(task.1));
             events[event]
                 .stacks
                 .extend(stacks.into_iter().map(|(places, (samples, period))| {
                     Stack {
                         command: command.clone(),
+                        last_command: last_command.clone(),
                         task,
                         cpu,
                         frames: places

@@ -32,10 +32,13 @@ fn the_schedulers_map_and_summary_equal_perfs() {
             "{row} in {ours:#?}"
         );
     }
-    let switches = perfs.iter().find(|row| row.contains("context switches"));
+    let switches = bench.run("$PERF script -i perf.data -F event | grep -c sched_switch");
     assert!(
-        ours.contains(switches.unwrap()),
-        "{switches:?} in {ours:#?}"
+        ours.contains(&format!(
+            "Total number of context switches: {}",
+            switches.trim()
+        )),
+        "{switches} in {ours:#?}"
     );
     assert_eq!(
         ours.iter().filter(|row| row.starts_with("sleep[")).count(),

@@ -26,7 +26,7 @@ pub(super) fn stubs<'a, H: FileHeader<Endian = Endianness>, R: ReadRef<'a>>(
         let symbols = sections.symbols(endian, data, elf::SHT_DYNSYM).ok()?;
         let slot = |entry: &H::Rela| {
             let callee = match (entry.r_type(endian, false), entry.r_sym(endian, false)) {
-                (elf::R_X86_64_RELATIVE | elf::R_AARCH64_TLSDESC, _) => return None,
+                (elf::R_X86_64_RELATIVE, _) => return None,
                 (_, 0) => Callee::Chosen(entry.r_addend(endian).into().cast_unsigned()),
                 (_, index) => {
                     let symbol = symbols.symbol(SymbolIndex(index as usize)).ok()?;
@@ -59,29 +59,17 @@ pub(super) fn stubs<'a, H: FileHeader<Endian = Endianness>, R: ReadRef<'a>>(
             .flat_map(|(start, bytes)| decode_x86(start, bytes, &all))
             .collect();
     }
-    // Elsewhere the stubs follow the order of their slots, after a header unless the file is static.
     let Some((start, bytes)) = code(".plt") else {
         return Vec::new();
     };
-    let listed = sections
-        .section_by_name(endian, b".rela.plt")
-        .map(|own| own.1.sh_size(endian).into());
-    let has_descriptors = listed > Some((all.len() * size_of::<H::Rela>()) as u64);
-    let layouts: &[(u64, u64)] = match machine {
-        // With branch protection they are longer. TLS descriptors add 32 bytes at the end.
-        elf::EM_AARCH64 => &[(32, 16), (32, 24), (0, 16), (0, 24)],
-        elf::EM_RISCV => &[(32, 16), (0, 16)],
-        elf::EM_S390 => &[(32, 32), (0, 32)],
-        _ => &[],
+    let size = match machine {
+        elf::EM_AARCH64 => return decode_arm64(start, bytes, &all),
+        elf::EM_RISCV => 16,
+        elf::EM_S390 => 32,
+        _ => return Vec::new(),
     };
-    let (count, length) = (all.len() as u64, bytes.len() as u64);
-    let fits = |rest: u64| {
-        layouts
-            .iter()
-            .find(|(header, size)| header + size * count + rest == length)
-    };
-    let Some(&(header, size)) = fits(if has_descriptors { 32 } else { 0 }).or_else(|| fits(0))
-    else {
+    // These follow the order of their slots, after a header unless the file is static.
+    let Some(header @ (0 | 32)) = (bytes.len() as u64).checked_sub(size * all.len() as u64) else {
         return Vec::new();
     };
     let places = (0..).map(|index| start + header + index * size);
@@ -113,4 +101,34 @@ fn decode_x86<'a>(
         Some((first..first.saturating_add(size), *slots.get(&slot)?))
     };
     (0..code.len()).step_by(8).filter_map(stub).collect()
+}
+
+/// A stub is `adrp x16, PAGE; ldr x17, [x16, OFFSET]` up to `br x17`, perhaps after `bti c`.
+fn decode_arm64<'a>(
+    start: u64,
+    code: &[u8],
+    slots: &BTreeMap<u64, Callee<'a>>,
+) -> Vec<(Range<u64>, Callee<'a>)> {
+    let words: Vec<_> = code
+        .as_chunks()
+        .0
+        .iter()
+        .copied()
+        .map(u32::from_le_bytes)
+        .collect();
+    let place = |at: usize| start + 4 * at as u64;
+    let stub = |at: usize| {
+        let &[page, load] = words[at..].first_chunk()?;
+        (page & 0x9f00_001f == 0x9000_0010 && load & 0xffc0_03ff == 0xf940_0211).then_some(())?;
+        let pages = (page << 8).cast_signed() >> 13 << 2 | (page >> 29 & 3).cast_signed();
+        let distance = i64::from(pages) << 12 | i64::from(load >> 10 & 0xfff) << 3;
+        let callee = slots.get(&(place(at) & !0xfff).checked_add_signed(distance)?)?;
+        let last = words[at..]
+            .iter()
+            .take(5)
+            .position(|&word| word == 0xd61f_0220)?;
+        let first = at - usize::from(words[..at].last() == Some(&0xd503_245f));
+        Some((place(first)..place(at + last + 1), *callee))
+    };
+    (0..words.len()).filter_map(stub).collect()
 }

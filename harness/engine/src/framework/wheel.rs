@@ -16,9 +16,11 @@ use crate::toolchain::{pip, rust};
 
 const MATURIN: &str = "maturin==1.17.3";
 
-/// A shared library of Rust's needs gcc's, which a static program does not.
+/// A whole root to link against, since the usual one has only what static programs need.
 pub fn libraries(arch: Arch, named: &[String]) -> PackageRequest {
-    link::libraries(arch, named.iter().map(String::as_str).chain(["libgcc-s1"]))
+    let usual = link::sysroot(arch).packages;
+    let names = usual.iter().chain(named).map(String::as_str);
+    link::libraries(arch, names.chain(["libc6", "libgcc-s1"]))
 }
 
 /// `package` is the folder of its pyproject.toml. The result is what pip would install.
@@ -33,6 +35,8 @@ pub fn build(builder: &Builder, package: &Path, libraries: &[String]) -> Result<
     let run = || {
         let maturin = pip::install(host, MATURIN)?;
         let tree = archive.tree(&self::libraries(arch, libraries))?;
+        let mut flags = link::library_flags(&tree, arch);
+        flags.push(format!("-Clink-arg=--sysroot={}", tree.path().display()));
         // The guest loads it with its own C library, which the host's may be newer than.
         let linking = Linking::foreign(host, archive, arch, package, Some(&tree))?;
         let mut words = [
@@ -49,10 +53,7 @@ pub fn build(builder: &Builder, package: &Path, libraries: &[String]) -> Result<
             (spec.build_folder.iter()).map(|folder| format!("--target-dir={}", folder.display())),
         );
         let command = duct::cmd(maturin.join("bin/maturin"), words).dir(package);
-        host.build(
-            "maturin",
-            &linking.apply_shared(&command, &link::library_flags(&tree, arch)),
-        )
+        host.build("maturin", &linking.apply_shared(&command, &flags))
     };
     if let Err(error) = stdout_of("maturin", &run()?) {
         rust::require_target(host, package, arch)?;

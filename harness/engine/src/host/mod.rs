@@ -204,6 +204,19 @@ pub fn stdout_of(name: &str, output: &Output) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
+/// Does two things at the same time.
+pub fn both<A: Send, B>(one: impl FnOnce() -> A + Send, other: impl FnOnce() -> B) -> (A, B) {
+    std::thread::scope(|threads| {
+        let (first, second) = (threads.spawn(one), other());
+        (
+            first
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            second,
+        )
+    })
+}
+
 /// As many guests as there are cores, if the free memory holds them.
 pub fn default_jobs(guest_mebibytes: u32) -> usize {
     /// QEMU's own share, mostly translated code.

@@ -38,7 +38,11 @@ pub struct BootImage {
 
 impl BootImage {
     pub fn get(host: Host, archive: &Archive, source: &KernelSource, arch: Arch) -> Result<Self> {
-        let kernel = source::kernel(host, archive, source, Some(arch))?;
+        let (agent, kernel) = crate::host::both(
+            || agent::get(host, archive, arch),
+            || source::kernel(host, archive, source, Some(arch)),
+        );
+        let kernel = kernel?;
         let own = kernel.facts.arch;
         if own != arch {
             return Err(usage!(
@@ -46,7 +50,7 @@ impl BootImage {
             ));
         }
         let (agent, skeleton, modules) = (
-            agent::get(host, archive, arch)?,
+            agent?,
             root::skeleton(host, archive, arch)?,
             kernel.boot_modules(),
         );

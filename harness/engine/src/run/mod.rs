@@ -100,7 +100,7 @@ impl<'a> Runner<'a> {
         prepare::check_files(spec).map_err(untestable)?;
         prepare::kernels(runner)?;
         let record = Record::start(host, spec)?;
-        let prepared = match prepare::suites(runner) {
+        let prepared = match prepare::suites_while_fetching(runner) {
             Ok(prepared) => prepared,
             Err(refusal) => return record.undo().and(Err(untestable(refusal))),
         };

@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use kmatrix_model::arch::Arch;
 use kmatrix_model::config::{KernelSource, Suite};
+use kmatrix_model::plan::Cell;
 use kmatrix_model::protocol::Status;
 use kmatrix_model::spec::RunSpec;
 use kmatrix_model::text::fill_arch;
@@ -76,8 +78,28 @@ pub fn kernels(runner: &Runner) -> Result<()> {
     Ok(())
 }
 
+/// The cells' kernels and QEMU arrive while compilers run. A cell reports its own failure to fetch.
+pub fn suites_while_fetching<'a>(runner: &Runner<'a>) -> Result<Prepared<'a>> {
+    let (spec, is_built) = (runner.spec, AtomicBool::new(false));
+    let compiles = |cell: &Cell| {
+        (spec.suites(cell))
+            .any(|(_, suite)| crate::framework::needs(suite, cell.id.arch).is_compiled)
+    };
+    let fetch = || {
+        let cells = spec.cells.iter().filter(|cell| compiles(cell));
+        (cells.take_while(|_| !is_built.load(Ordering::Relaxed)))
+            .try_for_each(|cell| runner.hypervisor.prepare(cell))
+    };
+    let (_, prepared) = crate::host::both(fetch, || {
+        let prepared = suites(runner);
+        is_built.store(true, Ordering::Relaxed);
+        prepared
+    });
+    prepared
+}
+
 /// A mistake in matrix.yaml ends the run. Any other failure is only its suite's.
-pub fn suites<'a>(runner: &Runner<'a>) -> Result<Prepared<'a>> {
+fn suites<'a>(runner: &Runner<'a>) -> Result<Prepared<'a>> {
     let Runner {
         host,
         spec,

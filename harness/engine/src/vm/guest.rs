@@ -26,6 +26,11 @@ pub trait Hypervisor: Sync {
         files: &Files,
     ) -> Result<Box<dyn Guest + '_>>;
 
+    /// Fetches ahead of time what a start would.
+    fn prepare(&self, _: &Cell) -> Result<()> {
+        Ok(())
+    }
+
     /// Equal for guests that start alike, apart from `files.own`. `None` if that cannot be known.
     fn identity(&self, _: &Cell, _: &GuestSettings, _: &Files) -> Result<Option<String>> {
         Ok(None)

@@ -68,13 +68,24 @@ impl<'a> Qemu<'a> {
         }
     }
 
+    /// With an empty cache, one is unpacked while the other is downloaded or built.
+    fn parts(&self, cell: &Cell) -> Result<(Arc<BootImage>, Arc<Emulator>)> {
+        let (host, archive, arch) = (self.host, self.archive, cell.id.arch);
+        let (qemu, image) = crate::host::both(
+            || shared(&self.emulators, arch, || Emulator::get(host, archive, arch)),
+            || {
+                shared(&self.images, (cell.source.clone(), arch), || {
+                    BootImage::get(host, archive, &cell.source, arch)
+                })
+            },
+        );
+        Ok((image?, qemu?))
+    }
+
     /// An emulated machine.
     fn machine(&self, cell: &Cell, settings: &GuestSettings, files: &Files) -> Result<Machine<'a>> {
-        let (host, archive, arch) = (self.host, self.archive, cell.id.arch);
-        let image = shared(&self.images, (cell.source.clone(), arch), || {
-            BootImage::get(host, archive, &cell.source, arch)
-        })?;
-        let qemu = shared(&self.emulators, arch, || Emulator::get(host, archive, arch))?;
+        let (host, archive) = (self.host, self.archive);
+        let (image, qemu) = self.parts(cell)?;
         let has_root = launcher::of(cell.id.launcher).has_root();
         let layout = Layout::new(
             (host, archive),
@@ -127,6 +138,10 @@ impl Hypervisor for Qemu<'_> {
         Ok(Box::new(
             self.boot(&self.accelerated(cell, settings, files)?)?,
         ))
+    }
+
+    fn prepare(&self, cell: &Cell) -> Result<()> {
+        self.parts(cell).map(drop)
     }
 
     fn identity(

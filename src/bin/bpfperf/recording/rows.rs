@@ -13,7 +13,7 @@ pub const UNKNOWN: &str = "[unknown]";
 pub enum Key {
     #[value(alias = "command")]
     Comm,
-    /// The thread and its command, as in perf
+    /// The thread and its last name, as in perf
     #[value(alias = "tid")]
     Pid,
     /// The process
@@ -55,7 +55,7 @@ impl Key {
         let name = symbol(place).unwrap_or(UNKNOWN);
         match self {
             Self::Comm => Cell::Name(&stack.command),
-            Self::Pid => Cell::Thread(stack.task.map(|task| task.1), &stack.command),
+            Self::Pid => Cell::Thread(stack.task.map(|task| task.1), &stack.last_command),
             Self::Tgid => Cell::Number(stack.task.map(|task| task.0)),
             Self::Cpu => Cell::Number(stack.cpu),
             Self::Dso => Cell::Name(object(place)),
