@@ -80,11 +80,10 @@ def test_a_recording_has_each_call_and_warns_when_it_is_cut(bpfperf, tmp_path):
     with bpfperf.Recorder(path, CALLS, call_graph="dwarf") as recorder:
         quotas = call_on_each_cpu()
 
-    with pytest.warns(bpfperf.IncompleteWarning) as caught:
-        samples = list(bpfperf.Recording(path))
-        path.write_bytes(path.read_bytes()[:-1])
+    samples = list(bpfperf.Recording(path))
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.warns(bpfperf.IncompleteWarning, match="truncated"):
         assert len(list(bpfperf.Recording(path))) == recorder.finish()
-    assert "truncated" in " ".join(str(warning.message) for warning in caught)
     assert [sample.cpu for sample in samples] == [
         cpu for cpu, quota in quotas.items() for _ in range(quota)
     ]

@@ -1,7 +1,11 @@
 //! `script` and `report` print what perf prints of the same file.
 
 use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
 
+use bpfperf::record::file::{Body, Order, Reader};
+use object::{Object, ObjectSection};
 use rstest::rstest;
 
 use crate::tiny_elf::{self, Symbol};
@@ -54,23 +58,59 @@ fn script_equals_perfs(#[case] recording: &str, #[case] flags: &str) {
     }
 }
 
-/// Debian's programs are stripped, and call their libraries through stubs.
-#[test]
-fn a_dynamic_program_has_every_name_that_perf_gives() {
-    let bench = Bench::new();
-    bench.run("$BPFPERF record -N -e cpu-clock:u -F 999 -- $PERF bench syscall basic -l 150000");
-    let [ours, perfs] = scripts(&bench, "", "-F ip,sym,dso");
-    assert_eq!(ours.len(), perfs.len());
-    let named = ours
-        .iter()
-        .zip(&perfs)
-        .filter(|(_, perfs)| !perfs.contains(" [unknown] ") && !perfs.contains(" @plt "));
-    for (ours, perfs) in named {
-        assert_eq!(ours, perfs);
+/// Moves a real recording's samples to even steps through one section of a mapped library.
+fn spread_samples(recording: &Path, library: &str, section: &str, count: u64) {
+    let mut code = None;
+    let reading = Reader::open(recording)
+        .unwrap()
+        .for_each(Order::File, |record, _| {
+            if let Body::Mapping(mapping) = &record.body
+                && mapping.path.to_string_lossy().contains(library)
+            {
+                code = Some(mapping.clone());
+            }
+            Ok::<(), bpfperf::Error>(())
+        });
+    let (code, mut file) = (
+        reading.map(|_| code.unwrap()).unwrap(),
+        fs::read(recording).unwrap(),
+    );
+    let elf = fs::read(&code.path).unwrap();
+    let elf = object::read::elf::ElfFile64::<object::Endianness>::parse(&*elf).unwrap();
+    let (offset, size) = elf.section_by_name(section).unwrap().file_range().unwrap();
+    let mut addresses =
+        (0..count).map(|step| code.start + offset - code.offset + size * step / count);
+    // The header has the records' start. A sample has its type, mode and size, an id, and its address.
+    let mut at = usize::from_ne_bytes(*file[40..].first_chunk().unwrap());
+    while addresses.size_hint().0 > 0 {
+        if file[at..].starts_with(&9u32.to_ne_bytes()) {
+            file[at + 4..][..2].copy_from_slice(&2u16.to_ne_bytes());
+            file[at + 16..][..8].copy_from_slice(&addresses.next().unwrap().to_ne_bytes());
+        }
+        at += usize::from(u16::from_ne_bytes(*file[at + 6..].first_chunk().unwrap()));
     }
+    fs::write(recording, file).unwrap();
+}
+
+/// Debian's libraries are stripped, have aliases, and call each other through stubs.
+#[rstest]
+#[case::stubs("libgnutls.so", ".plt")]
+#[case::functions("libc.so", ".text")]
+fn a_library_has_every_name_that_perf_gives(#[case] library: &str, #[case] section: &str) {
+    let bench = Bench::new();
+    bench.run(
+        "$BPFPERF record -N -e syscalls:sys_enter_getppid -- $PERF bench syscall basic -l 1000",
+    );
+    spread_samples(&bench.0.path().join("perf.data"), library, section, 1000);
+    let [ours, perfs] = bench.both("$TOOL script -i perf.data -F ip,sym,symoff,dso");
+    let is_named = |line: &String| !line.contains(" [unknown] ");
+    let (same, different): (Vec<_>, Vec<_>) = (ours.iter().zip(&perfs))
+        .filter(|both| is_named(both.1))
+        .partition(|both| both.0 == both.1);
     assert!(
-        ours.iter().any(|line| line.contains(" getppid ")),
-        "{ours:#?}"
+        different.is_empty() && same.len() > 200,
+        "{} and {different:#?}",
+        same.len()
     );
 }
 

@@ -103,9 +103,9 @@ fn threads_that_start_while_the_recorder_does_are_recorded_once() {
 fn descend(depth: u32) {
     let frame = black_box([0u8; 512]);
     if depth == 0 {
-        call(5)
+        call(5);
     } else {
-        descend(depth - 1)
+        descend(depth - 1);
     }
     black_box(frame);
 }

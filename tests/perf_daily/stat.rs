@@ -98,11 +98,10 @@ fn a_delay_leaves_out_the_start_and_the_duration() {
 fn details_and_aliases_are_perfs() {
     let bench = Bench::new();
     let names = |lines: Vec<String>| {
-        Vec::from_iter(
-            lines
-                .iter()
-                .filter_map(|line| Some(line.split(';').nth(2)?.to_owned())),
-        )
+        lines
+            .iter()
+            .filter_map(|line| Some(line.split(';').nth(2)?.to_owned()))
+            .collect::<Vec<_>>()
     };
     let [ours, perfs] = bench
         .both("$TOOL stat -x';' -e cs -ddd -- true 2>&1")

@@ -12,10 +12,9 @@ fn the_schedulers_map_and_summary_equal_perfs() {
     );
     // perf tells a task's name again at other times, and has other tasks before the command.
     let switches = |rows: Vec<String>| {
-        Vec::from_iter(
-            rows.iter()
-                .filter_map(|row| Some(row.split_once(" secs")?.0.to_owned())),
-        )
+        rows.iter()
+            .filter_map(|row| Some(row.split_once(" secs")?.0.to_owned()))
+            .collect::<Vec<_>>()
     };
     let [ours, perfs] = bench.both("$TOOL sched map -i perf.data").map(switches);
     assert!(ours.len() > 10 && ours[0].contains('*'), "{ours:#?}");

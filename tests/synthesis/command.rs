@@ -23,6 +23,8 @@ use crate::support::{bpfperf, guest};
 pub fn bpfperf_in(folder: &TempDir, arguments: &str) -> Command {
     let mut command = bpfperf();
     command.current_dir(folder).args(arguments.split(' '));
+    // Otherwise one test would find the builds that another has kept.
+    command.env("PERF_BUILDID_DIR", folder.path().join("builds"));
     command
 }
 

@@ -19,8 +19,8 @@ const MATURIN: &str = "maturin==1.17.3";
 /// A whole root to link against, since the usual one has only what static programs need.
 pub fn libraries(arch: Arch, named: &[String]) -> PackageRequest {
     let usual = link::sysroot(arch).packages;
-    let names = usual.iter().chain(named).map(String::as_str);
-    link::libraries(arch, names.chain(["libc6", "libgcc-s1"]))
+    let all = usual.iter().chain(named).map(String::as_str);
+    link::libraries(arch, all.chain(["libc6", "libgcc-s1"]))
 }
 
 /// `package` is the folder of its pyproject.toml. The result is what pip would install.
