@@ -8,7 +8,7 @@ use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{Endianness, ReadCache, SectionIndex};
 
-use super::dwarf::Tables;
+use super::dwarf::{Bytes, Tables};
 use super::plt::{self, Callee};
 use super::unwind::{ReturnAddress, Unwind};
 use crate::record::file::bytes::until_nul;
@@ -98,7 +98,7 @@ impl Elf {
         let header = H::parse(data).ok()?;
         let endian = header.endian().ok()?;
         let sections = header.sections(endian, data).ok()?;
-        let content = |name: &str| {
+        let content = |name: &str| -> Option<(u64, Bytes)> {
             let (_, section) = sections.section_by_name(endian, name.as_bytes())?;
             let bytes = section.data(endian, data).ok().filter(|b| !b.is_empty())?;
             Some((section.sh_addr(endian).into(), bytes.into()))
@@ -112,6 +112,16 @@ impl Elf {
             Callee::Named(name) => (place, Ok(name.to_vec())),
             Callee::Chosen(resolver) => (place, Err(resolver)),
         }));
+        // What is no stub there calls the loader, and perf names it after the section.
+        if let Some((start, code)) = content(".plt") {
+            self.functions.push(Function {
+                start,
+                end: start.saturating_add(code.len() as u64),
+                name: self.names.len(),
+                binding: elf::STB_LOCAL,
+            });
+            self.names.extend_from_slice(b".plt\0");
+        }
         for kind in [elf::SHT_SYMTAB, elf::SHT_DYNSYM] {
             let table = sections.symbols(endian, data, kind).ok()?;
             let Ok(strings) = sections.section(table.string_section()) else {
