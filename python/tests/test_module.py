@@ -4,6 +4,8 @@ import ast
 import errno
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -92,6 +94,20 @@ def test_a_recording_has_each_call_and_warns_when_it_is_cut(bpfperf, tmp_path):
         assert sample.fields["which"] == os.PRIO_PROCESS
         names = [frame.symbol for frame in sample.stack if not frame.kernel]
         assert names[0] == "getpriority" and "_PyEval_EvalFrameDefault" in names
+
+
+def test_code_that_a_container_generates_has_its_name(bpfperf, tmp_path):
+    # With `-X perf`, each Python function gets a stub, which is listed in the container's own /tmp.
+    script = "import os\ndef ask(): os.getpriority(0, 0)\nask(); print(os.getpid()); input()"
+    inside = 'mount -t tmpfs none /tmp; exec "$0" -u -X perf -c "$1"'
+    command = ["unshare", "-mpf", "sh", "-ec", inside, sys.executable, script]
+    path, pipe = tmp_path / "perf.data", subprocess.PIPE
+    with bpfperf.Recorder(path, CALLS, cpus=ONLINE, call_graph="dwarf"):
+        child = subprocess.Popen(command, stdin=pipe, stdout=pipe)
+        assert child.stdout.readline() == b"1\n"
+    [sample] = bpfperf.Recording(path)
+    child.communicate(b"\n")
+    assert "py::ask:<string>" in [frame.symbol for frame in sample.stack]
 
 
 def test_errors_are_exceptions(bpfperf):

@@ -183,3 +183,33 @@ fn a_rebuilt_program_keeps_its_names(#[values("$BPFPERF", "$PERF")] recorder: &s
     );
     assert_eq!(ours, perfs);
 }
+
+#[rstest]
+#[case::its_own(5, true)]
+#[case::of_another_build(6, false)]
+fn a_debug_file_is_found_by_build_id(#[case] id: u8, #[case] is_named: bool) {
+    let bench = Bench::new();
+    let folder = Path::new("/usr/lib/debug/.build-id/05");
+    fs::create_dir_all(folder).unwrap();
+    let write = |path: &Path, symbol, id| {
+        let pieces = [
+            (symbol, tiny_elf::spin(300)),
+            (Symbol::Stripped, tiny_elf::read_and_exit()),
+        ];
+        tiny_elf::write(path, &pieces, Some(id));
+    };
+    write(&bench.0.path().join("app"), Symbol::Stripped, 5);
+    write(
+        &folder.join("05".repeat(19) + ".debug"),
+        Symbol::Function("hidden"),
+        id,
+    );
+    bench.run("$BPFPERF record -N -e cpu-clock:u -F 499 -- ./app </dev/null");
+    let [ours, perfs] = scripts(&bench, "", "-F ip,sym");
+    assert_eq!(
+        ours.iter().any(|line| line.ends_with(" hidden")),
+        is_named,
+        "{ours:#?}"
+    );
+    assert_eq!(ours, perfs);
+}
