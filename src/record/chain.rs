@@ -16,6 +16,7 @@ pub(super) struct Chain {
     pub(super) sites: Vec<Site>,
     /// How many stacks so far were deeper than their copies.
     pub(super) cut_short: u64,
+    pub(super) skips_callers: bool,
     frames: Vec<Frame>,
     addresses: Vec<u64>,
 }
@@ -35,6 +36,12 @@ impl Chain {
             addresses,
             ..
         } = self;
+        sites.clear();
+        // The callers of task 0 tell whether it is the idle task.
+        if self.skips_callers && pid != 0 {
+            sites.push(resolver.site(pid, sample.at, metadata));
+            return;
+        }
         let mut chain = sample.call_chain().peekable();
         let has_chain = chain.peek().is_some();
         // A chain starts with the sampled address, unless it leaves out the kernel's part.
@@ -63,7 +70,6 @@ impl Chain {
             }
             self.cut_short += u64::from(walk.ran_out && extras.is_stack_longer);
         }
-        sites.clear();
         for part in frames.chunk_by(|a, b| a.mode == b.mode) {
             let at = part[0];
             addresses.clear();

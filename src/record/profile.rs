@@ -96,6 +96,7 @@ impl Profile {
     pub fn read_with(path: impl AsRef<Path>, detail: Detail) -> Result<Self> {
         let mut namer = Namer::default();
         namer.resolver.skips_lines = !detail.lines;
+        namer.chain.skips_callers = detail.without_callers;
         // Samples and period, by the positions of a stack's places.
         let mut totals = FxHashMap::<Context, FxHashMap<Box<[usize]>, (u64, u64)>>::default();
         let (mut key, depth) = (

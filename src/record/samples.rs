@@ -77,7 +77,7 @@ pub(super) struct Namer {
     pub(super) resolver: Resolver,
     /// How often each event was throttled.
     pub(super) throttled: BTreeMap<usize, u64>,
-    chain: Chain,
+    pub(super) chain: Chain,
     skipped: BTreeMap<Skipped, u64>,
 }
 
