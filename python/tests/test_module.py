@@ -98,7 +98,9 @@ def test_a_recording_has_each_call_and_warns_when_it_is_cut(bpfperf, tmp_path):
 
 def test_code_that_a_container_generates_has_its_name(bpfperf, tmp_path):
     # With `-X perf`, each Python function gets a stub, which is listed in the container's own /tmp.
-    script = "import os\ndef ask(): os.getpriority(0, 0)\nask(); print(os.getpid()); input()"
+    script = (
+        "import os\ndef ask(): os.getpriority(0, 0)\nask(); print(os.getpid()); input()"
+    )
     inside = 'mount -t tmpfs none /tmp; exec "$0" -u -X perf -c "$1"'
     command = ["unshare", "-mpf", "sh", "-ec", inside, sys.executable, script]
     path, pipe = tmp_path / "perf.data", subprocess.PIPE
