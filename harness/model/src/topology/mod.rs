@@ -147,7 +147,8 @@ impl Topology {
         files.extend(present.map(|cpus| (format!("{CPUS}/present"), cpus.to_string())));
         if let Some(cpus) = &self.cpuset {
             files.push((format!("{CPUSET}/cpuset.cpus.effective"), cpus.to_string()));
-            files.push(("/proc/self/cpuset".into(), "/kmatrix".into()));
+            // /proc/self/cpuset belongs to cgroup v1, which newer kernels leave out.
+            files.push(("/proc/self/cgroup".into(), "0::/kmatrix".into()));
         }
         let Some(socket) = self.socket_size() else {
             return files;
