@@ -56,6 +56,8 @@ impl Execs {
 
     pub(super) fn shortfalls(&self) -> BTreeMap<Shortfall, u64> {
         let mut state = lock(&self.state);
+        // A loss is dated when it is found, so the call that finds one does not take it.
+        state.advance();
         state.advance();
         let why = "records of them were lost, or a CPU came online".to_owned();
         let programs = state.detached.programs().into_iter();

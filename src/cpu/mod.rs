@@ -13,7 +13,7 @@
 //! ```
 
 pub(crate) mod hotplug;
-mod notices;
+pub(crate) mod notices;
 mod per_cpu;
 mod set;
 pub(crate) mod watcher;

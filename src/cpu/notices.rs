@@ -9,7 +9,7 @@ use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
 use rustix::time::ClockId::{Boottime, Monotonic};
 
-use super::CpuId;
+use super::{CpuId, CpuSet};
 use crate::error::{Context, Result};
 use crate::sys::clock;
 
@@ -48,6 +48,33 @@ impl Notices {
                 Err(_) => return complete,
             }
         }
+    }
+}
+
+/// CPUs without events, which is harmless for as long as they stay offline.
+pub(crate) struct Unwatched {
+    notices: Notices,
+    cpus: CpuSet,
+}
+
+impl Unwatched {
+    pub(crate) fn new(cpus: CpuSet) -> Result<Self> {
+        let notices = Notices::open()?;
+        Ok(Self { notices, cpus })
+    }
+
+    /// Whether one of them may have been online since the last call.
+    pub(crate) fn may_have_run(&mut self) -> bool {
+        let mut onlined = BTreeSet::new();
+        let complete = self.notices.read(&mut onlined);
+        let Ok(online) = CpuSet::online() else {
+            return true;
+        };
+        !complete
+            || online
+                .iter()
+                .chain(onlined)
+                .any(|cpu| self.cpus.contains(cpu))
     }
 }
 

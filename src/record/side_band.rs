@@ -11,6 +11,7 @@ use super::attrs::task_attr;
 use super::buffer::decoded;
 use super::file::Body;
 use crate::cpu::hotplug::{CpuEvents, Heartbeat, Heartbeats, Hotplug, Opened};
+use crate::cpu::notices::Unwatched;
 use crate::cpu::{CpuId, CpuSet};
 use crate::error::{Context, Result};
 use crate::event::{Attr, PerfEvent, Scope};
@@ -83,6 +84,7 @@ impl CpuEvents for Trackers {
 pub(crate) struct SideBand {
     trackers: Trackers,
     hotplug: Option<Hotplug>,
+    unwatched: Option<Unwatched>,
     /// Collected and not yet taken, the latest first.
     records: Vec<(Duration, Body<'static>)>,
 }
@@ -99,6 +101,7 @@ impl SideBand {
         Self {
             trackers: Trackers { attr, rings, batch },
             hotplug: None,
+            unwatched: None,
             records: Vec::new(),
         }
     }
@@ -116,11 +119,24 @@ impl SideBand {
         if inherit {
             // The kernel maps a ring buffer for inherited events only if they are on one CPU.
             let online = CpuSet::online()?;
-            for cpu in &CpuSet::possible()? {
-                // A user's allowance of locked memory grows only with the online CPUs.
-                let bytes = BUFFER / if online.contains(cpu) { 2 } else { 16 };
-                let scopes = tids.iter().map(|&tid| Scope::TaskOnCpu(tid, cpu));
-                all.trackers.open(scopes, bytes)?;
+            let possible = CpuSet::possible()?;
+            let offline: CpuSet = possible
+                .iter()
+                .filter(|&cpu| !online.contains(cpu))
+                .collect();
+            let mut open = |cpus: &CpuSet, bytes| {
+                cpus.iter().try_for_each(|cpu| {
+                    let scopes = tids.iter().map(|&tid| Scope::TaskOnCpu(tid, cpu));
+                    all.trackers.open(scopes, bytes)
+                })
+            };
+            open(&online, BUFFER / 2)?;
+            // A user's allowance of locked memory grows only with the online CPUs.
+            if open(&offline, BUFFER / 16).is_err() {
+                all.trackers.rings.retain(
+                    |scope, _| matches!(scope, Scope::TaskOnCpu(_, cpu) if online.contains(*cpu)),
+                );
+                all.unwatched = Some(Unwatched::new(offline)?);
             }
         } else {
             for &tid in tids {
@@ -144,6 +160,9 @@ impl SideBand {
                 let times = [now().saturating_sub(longest), now()];
                 self.records.extend(times.map(|time| (time, Body::Lost(0))));
             }
+        }
+        if self.unwatched.as_mut().is_some_and(Unwatched::may_have_run) {
+            self.records.push((now(), Body::Lost(0)));
         }
         let mut batch = std::mem::take(&mut self.trackers.batch);
         for (ring, _) in self.trackers.rings.values_mut() {

@@ -1,11 +1,13 @@
 //! The kernel stops a task's own events at the exec of a set-user-id program.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+use rstest::rstest;
+
 use crate::fixtures::{
-    Background, CALLS, Sysctl, columns, folder_with_set_user_id_shell, report, script, stat,
+    Background, CALLS, Plug, Sysctl, columns, folder_with_set_user_id_shell, report, script, stat,
 };
 
 const LOST: &str = "tasks and their children were not counted after their exec of \"ash\"";
@@ -84,4 +86,29 @@ fn a_running_task_is_watched_and_a_stranger_is_not() {
             "{report}"
         );
     }
+}
+
+/// The allowance has room for the online CPUs alone, as on an old kernel with many spare ones.
+#[rstest]
+#[case::they_stay_offline(false)]
+#[case::one_comes_online(true)]
+fn offline_cpus_need_no_locked_memory(#[case] comes: bool) {
+    let (folder, plug) = (folder_with_set_user_id_shell(), Plug::spare());
+    let _paranoid = Sysctl::set("kernel.perf_event_paranoid", "2");
+    let ring = 128 + rustix::param::page_size() / 1024;
+    let _allowance = Sysctl::set("kernel.perf_event_mlock_kb", &ring.to_string());
+    let script =
+        "ulimit -l 0; exec ./bpfperf stat -e cs ash -c './ash -c true; echo; read line; true'";
+    let mut command = Command::new("ash");
+    command.args(["-c", script]).uid(1000).current_dir(&folder);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+    child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
+    if comes {
+        plug.set(true);
+        plug.set(false);
+    }
+    let report = report(child.wait_with_output().unwrap());
+    assert!(report.contains(&format!(" 1 {LOST}")), "{report}");
+    assert_eq!(report.contains("not all execs"), comes, "{report}");
 }
