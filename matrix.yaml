@@ -117,6 +117,10 @@ expect:
       - perf-6.1::perf_names_programs_in_our_profile
     outcome: skip
     reason: Debian's s390x kernel has no BPF JIT, so a program has no code of its own
+  - kernels: [6.12-rt]
+    tests: tools::lock::a_wait_within_the_end_of_another_is_not_left_open
+    outcome: skip
+    reason: PREEMPT_RT delivers a program's signals later, from a thread
   - arches: [riscv64]
     tests: counting::events::a_thread_is_counted_once_on_each_type_of_core
     outcome: skip

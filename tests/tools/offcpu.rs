@@ -213,8 +213,7 @@ fn a_stack_that_is_too_deep_says_so() {
     assert_eq!(report("offcpu").matches("[truncated]").count(), 1);
 }
 
-/// On `PREEMPT_RT` a task sleeps for a spinlock, in a state of its own. For such a kernel, run this
-/// with `--kernel debian:trixie/linux-image-rt-amd64`.
+/// On `PREEMPT_RT`, as in `6.12-rt`, a task sleeps for a spinlock, in a state of its own.
 #[test]
 fn every_sleep_is_seen_while_threads_contend_for_a_spinlock() {
     static DONE: AtomicBool = AtomicBool::new(false);
