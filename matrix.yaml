@@ -68,7 +68,7 @@ profiles:
     - { kernels: ["6.12"], arches: [x86_64], topologies: [equal], suites: [verify-debian] }
     - { kernels: ["5.10", "7.2"], topologies: [hole], suites: [loader-limits] }
     - { kernels: ["6.12"], arches: [x86_64], topologies: [huge, absent, smt, nosmt, numa, uneven], suites: [counting] }
-    - { kernels: ["6.12"], topologies: [hole], parallel: true, suites: *core }
+    - { kernels: ["6.12"], arches: [aarch64], topologies: [hole], parallel: true, suites: *core }
     - { kernels: [6.12-rt], topologies: [hole], suites: *core }
     - { kernels: [6.12-64k], arches: [ppc64le], topologies: [hole], suites: *core }
     - { kernels: ["6.12"], arches: [s390x, ppc64le], topologies: [hole], suites: *core }

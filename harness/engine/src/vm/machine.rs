@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use kmatrix_model::arch::{Arch, Board, Hardware};
+use kmatrix_model::arch::{Arch, Board, CpuThreads, Hardware};
 use kmatrix_model::config::Launcher;
 use kmatrix_model::plan::{Accelerator, Cell, GuestOptions};
 use kmatrix_model::secret::Url;
@@ -122,7 +122,7 @@ impl<'a> Machine<'a> {
             arch: cell.id.arch,
             accelerator: Accelerator::Tcg,
             icount: cell.id.icount,
-            is_parallel: cell.id.parallel || !cell.id.arch.can_take_turns,
+            is_parallel: cell.id.parallel || cell.id.arch.cpu_threads == CpuThreads::Own,
             cpus: cell.cpus.clone(),
             real_cpus: cell.real_cpus(),
             mebibytes: (settings.memory)

@@ -51,6 +51,15 @@ const SET_SYSCTL: &str = r#"
 printf %s "$2" >"/proc/sys/$1"
 if [ "$1" = kernel/hostname ]; then echo "127.0.1.1 $2" >>/etc/hosts; fi"#;
 
+/// Takes modules. s390x finds its devices all at once, so its disks are named anew, in the order of their slots.
+const LOAD_DRIVERS: &str = r"
+for name; do $modprobe -q $name || :; done
+set -- /sys/bus/ccw/devices/*/virtio*/block
+[ $# -gt 1 ] || exit 0
+for verb in unbind bind; do
+    for disk; do basename ${disk%/*} >/sys/bus/virtio/drivers/virtio_blk/$verb; done
+done";
+
 impl Vm<'_> {
     /// Done before a snapshot, so that a restored guest has them. A driver that is built in fails to load.
     pub(super) fn load_drivers(&mut self) -> Result<()> {
@@ -66,7 +75,7 @@ impl Vm<'_> {
         }
         self.script(
             "loading drivers",
-            &format!("for name; do {MODPROBE} -q $name || :; done"),
+            &format!("modprobe={MODPROBE}{LOAD_DRIVERS}"),
             &modules,
         )
     }

@@ -57,7 +57,7 @@ pub struct CellFlags {
     /// Count instructions exactly (aarch64)
     #[arg(long)]
     icount: bool,
-    /// Give each emulated CPU a thread of its own, so that races can show
+    /// Give each emulated CPU a thread of its own, so that races can show (not `x86_64`)
     #[arg(long)]
     parallel: bool,
     /// One cell, such as 6.12/aarch64/hole

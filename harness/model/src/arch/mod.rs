@@ -84,8 +84,7 @@ pub struct Spec {
     /// Why KVM cannot give this topology on a host, whose files under /proc the function reads.
     pub kvm_obstacle: fn(&Topology, ReadProc) -> Option<&'static str>,
     pub has_icount: bool,
-    /// Whether emulated CPUs can share a thread. One that waits for another has to give up its turn.
-    pub can_take_turns: bool,
+    pub cpu_threads: CpuThreads,
     /// Whether CPUs beside the first still run in a guest that is restored.
     pub can_restore_cpus: bool,
     /// The CPUs that get a virtual CPU. Each of those slows QEMU even while it is offline.
@@ -100,6 +99,16 @@ pub type ReadProc<'a> = &'a dyn Fn(&str) -> String;
 /// Decompresses a stream of any kind.
 pub type Unpack = fn(&[u8]) -> std::io::Result<Vec<u8>>;
 
+/// On which threads of the host its emulated CPUs can run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CpuThreads {
+    /// All on one. With more, QEMU can translate an `int3` just as the kernel takes it away, and keep it.
+    Shared,
+    /// Each on its own, since one that waits for another would not give up its turn.
+    Own,
+    Either,
+}
+
 /// How the board's virtio devices are attached.
 pub struct Virtio {
     /// The end of their names in QEMU.
@@ -110,7 +119,8 @@ pub struct Virtio {
     pub late_slot: &'static str,
     /// What keeps a network card from needing a boot ROM.
     pub without_rom: &'static str,
-    /// Whether shares take 9p. virtiofs speaks in the guest's byte order, and its server in the host's.
+    /// Whether shares take 9p. The server of virtiofs takes the guest's byte order and flags of
+    /// `open` for the host's, and POWER's `O_LARGEFILE` is x86's `O_DIRECTORY`.
     pub needs_9p: bool,
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::arch::Arch;
+use crate::arch::{Arch, CpuThreads};
 use crate::config::{Axes, Config, GuestSettings, KernelSource, Launcher, Scoped, lookup};
 use crate::error::unknown;
 use crate::protocol::{ARTIFACTS_FOLDER, METRICS_FILE};
@@ -153,6 +153,11 @@ impl Cell {
             return Err("kmatrix runs virtme-ng only for x86_64 and aarch64".into());
         } else if id.icount && id.parallel {
             return Err("under icount QEMU runs all CPUs in one thread".into());
+        } else if id.parallel && id.arch.cpu_threads == CpuThreads::Shared {
+            return Err(format!(
+                "QEMU can crash an emulated {} with parallel CPUs, so use aarch64; under KVM they are always parallel",
+                id.arch
+            ));
         } else if id.icount && !id.arch.has_icount {
             return Err(format!("QEMU has no instruction counter for {}", id.arch));
         } else if id.icount && id.launcher == Launcher::VirtmeNg {

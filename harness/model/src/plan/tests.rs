@@ -75,6 +75,7 @@ fn flags_narrow_the_profile_or_add_to_it(#[case] flags: &str, #[case] cells: &st
 #[case("cell=6.12-16k/x86_64/hole", "does not exist for x86_64")]
 #[case("profile=lost", "entry 2 of the profile `lost` has no cell")]
 #[case("cell=6.12/aarch64/hole/icount/parallel", "in one thread")]
+#[case("cell=6.12/x86_64/hole/parallel", "QEMU can crash")]
 #[case("cell=6.1/s390x/hole", "does not exist for s390x")]
 #[case("cell=6.12/aarch64/huge", "has up to")]
 #[case("cell=6.12/s390x/numa", "no nodes")]

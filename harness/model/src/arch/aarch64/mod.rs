@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use object::{Object, ObjectSegment};
 
 use super::{
-    Board, Bootable, Hardware, Kbuild, PCI, Spec, Table, Unpack, device_tree, has_at, is_elf_for,
-    release_in,
+    Board, Bootable, CpuThreads, Hardware, Kbuild, PCI, Spec, Table, Unpack, device_tree, has_at,
+    is_elf_for, release_in,
 };
 
 use crate::topology::Topology;
@@ -52,7 +52,7 @@ pub static SPEC: Spec = Spec {
         (is_wide && has_gic_v2).then_some("this host's GICv2 reaches only CPUs 0 to 7")
     },
     has_icount: true,
-    can_take_turns: true,
+    cpu_threads: CpuThreads::Either,
     can_restore_cpus: true,
     real_cpus: Topology::used,
     board,

@@ -3,7 +3,10 @@
 use anyhow::{Result, ensure};
 use object::Object;
 
-use super::{Board, Bootable, Kbuild, PCI, Spec, Unpack, is_elf_for, plugged_in_order, release_in};
+use super::{
+    Board, Bootable, CpuThreads, Kbuild, PCI, Spec, Unpack, Virtio, is_elf_for, plugged_in_order,
+    release_in,
+};
 use crate::topology::Topology;
 
 pub static SPEC: Spec = Spec {
@@ -19,7 +22,10 @@ pub static SPEC: Spec = Spec {
     qemu_packages: ["qemu-system-ppc", "qemu-system-ppc-core", "qemu-system-ppc"],
     console: "hvc0",
     console_option: "CONFIG_HVC_CONSOLE",
-    virtio: PCI,
+    virtio: Virtio {
+        needs_9p: true,
+        ..PCI
+    },
     kbuild: Kbuild {
         arch: "powerpc",
         option: "CONFIG_PPC64=y",
@@ -32,7 +38,7 @@ pub static SPEC: Spec = Spec {
     kvm_obstacle: |_, _| None,
     has_icount: false,
     // QEMU does not save that a CPU has been started, and then gives it no interrupts.
-    can_take_turns: true,
+    cpu_threads: CpuThreads::Either,
     can_restore_cpus: false,
     // The board writes its device tree while the kernel boots, so no CPU can be added to it.
     real_cpus: |cpus| cpus.present().clone(),

@@ -5,7 +5,9 @@ use fdt::node::FdtNode;
 use vm_fdt::FdtWriter;
 
 use super::device_tree::{self, Rewriter, number};
-use super::{Board, Bootable, Hardware, Kbuild, PCI, Spec, Table, Unpack, has_at, release_in};
+use super::{
+    Board, Bootable, CpuThreads, Hardware, Kbuild, PCI, Spec, Table, Unpack, has_at, release_in,
+};
 use crate::topology::Topology;
 
 pub static SPEC: Spec = Spec {
@@ -38,7 +40,7 @@ pub static SPEC: Spec = Spec {
     obstacle,
     kvm_obstacle: |_, _| None,
     has_icount: false,
-    can_take_turns: false,
+    cpu_threads: CpuThreads::Own,
     can_restore_cpus: true,
     // The firmware reads the device tree too, and wants an interrupt controller for each CPU in it.
     real_cpus: |cpus| cpus.possible.clone(),

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Board, Bootable, Kbuild, Spec, Unpack, Virtio, has_at, plugged_in_order};
+use super::{Board, Bootable, CpuThreads, Kbuild, Spec, Unpack, Virtio, has_at, plugged_in_order};
 use crate::topology::Topology;
 
 pub static SPEC: Spec = Spec {
@@ -40,7 +40,7 @@ pub static SPEC: Spec = Spec {
     obstacle,
     kvm_obstacle: |_, _| None,
     has_icount: false,
-    can_take_turns: true,
+    cpu_threads: CpuThreads::Either,
     can_restore_cpus: true,
     real_cpus: |cpus| cpus.present().clone(),
     board: |hardware| Board {

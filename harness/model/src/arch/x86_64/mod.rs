@@ -8,8 +8,8 @@ use object::elf::FileHeader64;
 use object::read::elf::{FileHeader, ProgramHeader};
 
 use super::{
-    Board, Bootable, Hardware, Kbuild, PCI, ReadProc, Spec, Table, Unpack, has_at, is_elf_for,
-    plugged_in_order, release_in, u32_at,
+    Board, Bootable, CpuThreads, Hardware, Kbuild, PCI, ReadProc, Spec, Table, Unpack, has_at,
+    is_elf_for, plugged_in_order, release_in, u32_at,
 };
 use crate::topology::Topology;
 
@@ -38,7 +38,7 @@ pub static SPEC: Spec = Spec {
     obstacle,
     kvm_obstacle,
     has_icount: false,
-    can_take_turns: true,
+    cpu_threads: CpuThreads::Shared,
     can_restore_cpus: true,
     // Up to 8 cost little, and the kernel then needs no table of ours. Siblings are known by their APIC ids.
     real_cpus: |cpus| {
