@@ -64,7 +64,7 @@ int optional_syscall(void *ctx)
 }
 
 /* No flip-flop: calls that return at once on several CPUs would race for it. */
-SEC("?woken=schedule_hrtimeout_range%return")
+SEC("?kretsyscall/epoll_pwait")
 int optional_return(void *ctx)
 {
 	return is_owner();
