@@ -4,6 +4,8 @@
 mod bug;
 mod scratch;
 
+use std::time::Instant;
+
 use anyhow::{Context, Result, bail, ensure};
 use bug::Bug;
 use scratch::Scratch;
@@ -88,7 +90,9 @@ pub fn check_hunts(repository: &Repository) -> Result<()> {
         eprintln!("--- hunting bug {}: {}", bug.number, bug.title);
         scratch.restore()?;
         scratch.apply(bug, &[])?;
+        let started = Instant::now();
         let ending = scratch.hunt(bug)?;
+        eprintln!("--- that took {:.0?}, with the build", started.elapsed());
         let is_it = |finding: &Value| {
             let mut tests = list(&finding["tests"]).iter();
             !list(&finding["conditions"]).is_empty()

@@ -17,7 +17,7 @@ pub struct Args {
     /// Also the slow checks: every cell, older perfs, installs, a built kernel, all regressions
     #[arg(long)]
     full: bool,
-    /// Only the steps with these names, slow or not; `hosts` and `projects` are all of their kind
+    /// Only the steps with these names, slow or not; `hosts`, `hunts` and `projects` are all of their kind
     #[arg(value_parser = STEPS.iter().map(|step| step.name).chain(["hosts", "projects"]).collect::<Vec<_>>())]
     steps: Vec<String>,
 }
@@ -92,9 +92,18 @@ const STEPS: &[Step] = &[
     slow("soak", FOR_ARCHITECTURES, |own| {
         slow_guests(own, "parallel::")
     }),
-    slow("hunts", &[], |own| {
-        slow_guests(own, "hunt::")?;
-        regressions::check_hunts(own)
+    slow("hunts", FOR_ARCHITECTURES, |own| slow_guests(own, "hunt::")),
+    slow("hunts-planted", &[], regressions::check_hunts),
+    slow("hunts-quiet", &[], |own| {
+        for suite in ["counting", "synthesis", "sched", "loader", "tools"] {
+            let out = own.target.join("hunts").join(suite);
+            cmd!(
+                own,
+                "kmatrix hunt --locked --restart --budget 2m --suite {suite} --out {out}"
+            )
+            .run()?;
+        }
+        Ok(())
     }),
     slow("projects-libbpf-rs", projects::NEEDS, |own| {
         projects::LIBBPF_RS.check(own)

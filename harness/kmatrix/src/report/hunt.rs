@@ -225,8 +225,13 @@ fn recipe(Machine { kernel, arch, cpus }: &Machine, call: &Call) -> String {
         shaped.smp(),
         cpus.nodes_with_memory().count().max(1)
     ));
-    for node in &nodes {
-        let (id, list) = (node.id, node.cpus.to_string());
+    // QEMU refuses a gap in the ids, and takes a node with nothing in it.
+    for id in 0..nodes.last().map_or(0, |last| last.id + 1) {
+        let Some(node) = nodes.iter().find(|node| node.id == id) else {
+            qemu.push(format!("-numa node,nodeid={id}"));
+            continue;
+        };
+        let list = node.cpus.to_string();
         let ranges: String = list
             .split(',')
             .filter(|own| !own.is_empty())
@@ -240,7 +245,7 @@ fn recipe(Machine { kernel, arch, cpus }: &Machine, call: &Call) -> String {
     }
     let arguments = [&board.kernel_args[..], &["maxcpus=1"]].concat().join(" ");
     qemu.push(format!(
-        "-nographic -kernel KERNEL -initrd INITRAMFS -append 'console={} {arguments}'",
+        "-nographic -vga none -kernel KERNEL -initrd INITRAMFS -append 'console={} {arguments}'",
         arch.console
     ));
 

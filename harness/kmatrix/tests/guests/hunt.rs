@@ -1,5 +1,8 @@
 //! `kmatrix hunt`, `--each-cpu` and the known workload.
 
+use std::path::Path;
+
+use rstest::rstest;
 use rustix::process::Signal;
 
 use crate::support::*;
@@ -110,4 +113,54 @@ fn same_output_finds_a_wrong_answer_that_exits_with_0() {
     ran.exits(1).says("it fails where online has a hole");
     let noise = hunt("--same-output -- cat /proc/sys/kernel/random/uuid");
     project.run(&noise).exits(2).says("differs from run to run");
+}
+
+/// Packs busybox and `steps`, which its init runs.
+const PACK: &str = r"mkdir -p /tmp/root/{bin,dev,sys,proc}; cp /bin/busybox /tmp/root/bin; cp steps /tmp/root; cd /tmp/root
+    mknod dev/console c 5 1
+    printf '%s\n' '#!/bin/busybox sh' '/bin/busybox --install -s /bin' 'mount -t sysfs sysfs /sys; mount -t proc proc /proc' \
+        'mount -t cgroup2 none /sys/fs/cgroup; dmesg -n 1' 'sh /steps; echo status $?; sleep 1; poweroff -f' >init
+    chmod +x init; find . | cpio -o -H newc >$KMATRIX_ARTIFACTS/INITRAMFS";
+
+/// The command shows the machine, so plain QEMU has to print what the hunt's guest did.
+#[rstest]
+#[case(
+    "x86_64",
+    "smt",
+    "test $(cat cpu/cpu0/topology/thread_siblings_list) = 0"
+)]
+#[case("x86_64", "uneven", "test $(cat node/online) = 0")]
+#[case("x86_64", "cpuset", "taskset 1 true 2>&-")]
+#[case("aarch64", "no-cpu0", "grep -q ^0 cpu/online")]
+#[case("aarch64", "numa", "test $(cat node/online) = 0")]
+#[case("s390x", "hole", "cmp -s cpu/online cpu/possible")]
+#[case("ppc64le", "hole", "cmp -s cpu/online cpu/possible")]
+#[case("riscv64", "hole", "cmp -s cpu/online cpu/possible")]
+#[ignore = "boots many machines; `cargo xtask test hunts` runs it"]
+fn the_reports_recipe_makes_the_machine_without_kmatrix(
+    #[case] arch: &str,
+    #[case] topology: &str,
+    #[case] check: &str,
+) {
+    let project = Project::empty();
+    let show = "cat cpu/possible cpu/online node/online cpu/cpu*/topology/thread_siblings_list";
+    let script = format!("cd /sys/devices/system; echo seen $({show}); {check}");
+    let cells = format!("--kernel 6.12 --arch {arch} --topology equal,{topology}");
+    (project.run(&format!("hunt --first {cells} -- sh -c '{script}'"))).exits(1);
+    let report = project.read("kmatrix-hunt/report.md");
+    let seen = report.lines().find(|line| line.starts_with("seen "));
+    let mut blocks = report.split("```sh\n").skip(1);
+    let [steps, qemu] = [(); 2].map(|()| blocks.next().unwrap().split_once("```").unwrap().0);
+
+    project.write("steps", steps);
+    let flags = format!("--arch {arch} --copy steps --artifacts .");
+    project.shell(&flags, PACK).exits(0);
+    let line = qemu_line(arch);
+    let kernel = line.iter().skip_while(|word| *word != "-kernel").nth(1);
+    std::fs::copy(kernel.unwrap(), project.path("KERNEL")).unwrap();
+    let program = Path::new(&line[0]).with_file_name("run");
+    let script = format!("exec timeout 5m \"$0\" {}", qemu.split_once(' ').unwrap().1);
+    finish(&project.program("sh", ["-c", &script, program.to_str().unwrap()]))
+        .says(&format!("{}\r\n", seen.unwrap()))
+        .says("status 1\r\n");
 }

@@ -282,8 +282,8 @@ pub fn kernel_package(arch: &str) -> PathBuf {
     pinned_file(&format!("/linux-image-6.12.117+deb13-cloud-{arch}_")).unwrap()
 }
 
-/// The pinned QEMU in the user's cache, as one program.
-pub fn pinned_qemu(arch: &str) -> PathBuf {
+/// The command that starts the default kernel with the pinned QEMU.
+pub fn qemu_line(arch: &str) -> Vec<String> {
     let project = Project::new("suites: { s: { command: 'true' } }");
     finish(
         &project
@@ -291,8 +291,13 @@ pub fn pinned_qemu(arch: &str) -> PathBuf {
             .env_remove("KMATRIX_QEMU"),
     )
     .exits(0);
-    let results = project.results();
-    Path::new(text(&results["cells"][0]["provenance"]["command_line"][0])).with_file_name("run")
+    let mut results = project.results();
+    serde_json::from_value(results["cells"][0]["provenance"]["command_line"].take()).unwrap()
+}
+
+/// The pinned QEMU in the user's cache, as one program.
+pub fn pinned_qemu(arch: &str) -> PathBuf {
+    Path::new(&qemu_line(arch)[0]).with_file_name("run")
 }
 
 /// kmatrix as the archive from `cargo xtask dist` has it, with an empty cache of its own.

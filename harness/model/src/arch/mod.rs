@@ -53,7 +53,6 @@ impl Arch {
     }
 }
 
-#[expect(clippy::struct_excessive_bools, reason = "each is a separate fact")]
 pub struct Spec {
     /// As `uname -m` has it, and then as other tools do.
     pub name: &'static str,
