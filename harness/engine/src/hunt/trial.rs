@@ -54,6 +54,8 @@ fn read(tests: &[TestResult], judge: &Judge, id: impl Fn(&TestResult) -> TestId)
                     reason: test.summary().into(),
                 })
                 .collect(),
+            has_pass: (tests.iter())
+                .any(|own| own.subject == Subject::Test && own.outcome == Outcome::Pass),
             ..Trial::default()
         },
     })

@@ -138,10 +138,12 @@ pub fn run(args: &HuntArgs) -> Result<u8> {
     )?;
     args.messages
         .print(&catch, || printable(&hunt::summary(&catch, &call)));
-    Ok(if catch.findings.found.is_empty() {
+    Ok(if !catch.findings.found.is_empty() {
+        status::TEST_FAILED
+    } else if catch.findings.set_aside.is_empty() {
         status::AS_EXPECTED
     } else {
-        status::TEST_FAILED
+        status::USAGE
     })
 }
 

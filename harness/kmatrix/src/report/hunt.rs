@@ -74,6 +74,16 @@ fn coverage(catch: &Catch) -> String {
             findings.unreached
         );
     }
+    if !findings.set_aside.is_empty() {
+        let _ = writeln!(
+            text,
+            "Left out, since they fail on the control: {}",
+            findings.set_aside.len()
+        );
+    }
+    for failure in findings.set_aside.iter().take(LISTED) {
+        let _ = writeln!(text, "  {}", one_line(&failure.describe()));
+    }
     for (title, visits) in [
         ("Skipped", skipped),
         (
@@ -126,7 +136,11 @@ pub fn summary(catch: &Catch, call: Caller) -> String {
             report.display(),
             call(finding, failing).with_kmatrix
         ),
-        None => writeln!(text, "Nothing was found."),
+        None if catch.findings.set_aside.is_empty() => writeln!(text, "Nothing was found."),
+        None => writeln!(
+            text,
+            "The control fails, and the other tests showed nothing."
+        ),
     };
     text
 }

@@ -54,6 +54,16 @@ fn a_failing_control_is_refused_and_a_sound_command_gives_nothing() {
 }
 
 #[test]
+fn a_suite_that_partly_fails_on_the_control_is_never_clean() {
+    let project =
+        Project::new("suites: { s: { list: [printf, 'true\\nfalse'], command: ['{test}'] } }");
+    let ran = project.run(&hunt("--budget 1ms --suite s")).exits(2);
+    ran.says("Machines beside the control: 1,")
+        .says("since they fail on the control: 1\n  s::false");
+    (project.run(&hunt("--suite s false")).exits(2)).says("fails: s::false");
+}
+
+#[test]
 fn the_workload_makes_its_calls_on_each_cpu_as_the_kernel_counts_them() {
     let script = "cd /sys/kernel/tracing; echo 1 >events/syscalls/sys_enter_getsid/enable
         kmatrix-workload 7; for n in $(kmatrix-workload --cpus); do echo $n $(grep -c getsid per_cpu/cpu$n/trace); done

@@ -41,6 +41,8 @@ pub struct Failure {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Trial {
     pub failures: Vec<Failure>,
+    /// Whether any named test passed.
+    pub has_pass: bool,
     /// Why nothing could be judged.
     pub skipped: Option<String>,
     /// A digest of each test's output, if it has to be the control's.
@@ -72,6 +74,8 @@ pub struct Findings {
     pub found: Vec<Finding>,
     pub tried: Vec<Visit>,
     pub dismissed: Vec<Visit>,
+    /// The tests that fail on the control while others pass. They say nothing about any machine.
+    pub set_aside: Vec<Failure>,
     /// How many of the known kinds of machine have not been tried.
     pub unreached: usize,
 }
@@ -151,10 +155,14 @@ impl<'a> Hunt<'a> {
     }
 
     pub fn record(&mut self, probe: Probe, trial: Trial) {
+        if trial.has_pass && probe == Probe::whole(self.control(), 0) {
+            let named = trial.failures.iter().filter(|own| own.test.1.is_some());
+            self.findings.set_aside = named.cloned().collect();
+        }
         self.trials.insert(probe, trial);
     }
 
-    /// Its own failures, and each output that is not the control's.
+    /// Its own failures, and each output that is not the control's, but none that is set aside.
     pub fn failures(&self, trial: &Trial) -> Vec<Failure> {
         let control = self.trials.get(&Probe::whole(self.control(), 0));
         let expected = control.map_or(&[][..], |own| &own.outputs);
@@ -174,7 +182,14 @@ impl<'a> Hunt<'a> {
                 outcome: Outcome::Fail,
                 reason: "its output is not the control's".into(),
             });
-        trial.failures.iter().cloned().chain(different).collect()
+        let mut failures: Vec<_> = trial.failures.iter().cloned().chain(different).collect();
+        failures.retain(|own| {
+            self.findings
+                .set_aside
+                .iter()
+                .all(|aside| aside.test != own.test)
+        });
+        failures
     }
 
     /// Goes as far as the results allow. `width` is how many trials can run at a time.

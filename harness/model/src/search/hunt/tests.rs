@@ -47,6 +47,7 @@ fn hunt(
                 probe,
                 Trial {
                     failures,
+                    has_pass: true,
                     ..Trial::default()
                 },
             );
@@ -201,4 +202,22 @@ let space_of = |seed| Space { layouts: space(seed).layouts[..2].into(), can_be: 
         prop_assert_ne!(mixes(seed), mixes(seed ^ 1));
         prop_assert!(mixes(seed).iter().all(|own| can_be(own) && own.cpus.allowed().len() > 1));
     }
+}
+
+#[test]
+fn a_test_that_fails_on_the_control_is_set_aside_and_the_others_are_hunted() {
+    let findings = hunt(space(1), 20, 2, |probe| {
+        let cpus = &probe.machine.cpus;
+        ["always", "t"][..=usize::from(cpus.online != cpus.possible)].into()
+    });
+    let name = |own: &Failure| own.test.1.clone().unwrap();
+    assert_eq!(
+        Vec::from_iter(findings.set_aside.iter().map(name)),
+        ["always"]
+    );
+    let [found] = &findings.found[..] else {
+        panic!("{:?}", summary(&findings))
+    };
+    assert_eq!((name(&found.failure), found.tests.len()), ("t".into(), 1));
+    assert!(findings.dismissed.is_empty());
 }
