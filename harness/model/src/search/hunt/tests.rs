@@ -212,7 +212,7 @@ fn a_test_that_fails_on_the_control_is_set_aside_and_the_others_are_hunted() {
     });
     let name = |own: &Failure| own.test.1.clone().unwrap();
     assert_eq!(
-        Vec::from_iter(findings.set_aside.iter().map(name)),
+        findings.set_aside.iter().map(name).collect::<Vec<_>>(),
         ["always"]
     );
     let [found] = &findings.found[..] else {
