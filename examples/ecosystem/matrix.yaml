@@ -33,7 +33,7 @@ guests:
   - { memory: 1G }
 
 profiles:
-      # The smallest machine for each fault, and its control.
+  # The smallest machine for each fault, and its control.
   default:
     - kernels: ["6.12"]
       arches: [x86_64]
@@ -52,6 +52,7 @@ profiles:
     - { kernels: ["6.12"], arches: [x86_64], topologies: [cpus-128, cpus-129], suites: [libbpf-tools] }
     - { kernels: ["6.12"], arches: [x86_64], topologies: [cpus-1024, cpus-1025], suites: [cyclictest] }
     - { kernels: ["6.12"], arches: [s390x, ppc64le, riscv64], topologies: [online-gap], suites: [cilium] }
+    - { kernels: ["6.12"], arches: [riscv64], topologies: [equal], suites: [bpftrace] }
 
 allow_splats:
   - { topologies: [possible-gap], pattern: "pc : perf_event_alloc", reason: "perf_event_open reads the data of a CPU that is not possible" }
@@ -83,3 +84,4 @@ expect:
     outcome: xfail
     reason: it names CPU 0 where any CPU would do
   - { kernels: ["6.1"], tests: "perf-bpf::trace_paths", outcome: xfail, reason: this kernel's verifier refuses perf's program }
+  - { arches: [riscv64], tests: "bpftrace::count", outcome: xfail, reason: without its JIT the kernel gives 0 for every CPU }

@@ -10,7 +10,8 @@ use std::ffi::CStr;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use libbpf_rs::skel::{OpenSkel, SkelBuilder};
+use libbpf_rs::libbpf_sys as ffi;
+use libbpf_rs::skel::{OpenSkel, Skel, SkelBuilder};
 use libbpf_rs::{OpenObject, OpenProgramMut};
 
 pub(crate) use self::map::{Map, OpenMapExt, Switch, to_u32};
@@ -46,8 +47,40 @@ pub(crate) fn open<'o, B: SkelBuilder<'o> + Default>(
 }
 
 /// Loads a skeleton; `purpose` completes "load the BPF programs that".
-pub(crate) fn load<'o, S: OpenSkel<'o>>(open: S, purpose: &str) -> Result<S::Output> {
-    (open.load()).context(format_args!("load the BPF programs that {purpose}"))
+pub(crate) fn load<'o, S: OpenSkel<'o, Output: Skel<'o>>>(
+    open: S,
+    purpose: &str,
+) -> Result<S::Output> {
+    let skeleton = (open.load()).context(format_args!("load the BPF programs that {purpose}"))?;
+    for program in skeleton
+        .object()
+        .progs()
+        .filter(libbpf_rs::Program::autoload)
+    {
+        require_helpers(program)?;
+    }
+    Ok(skeleton)
+}
+
+/// Linux leaves the calls that a JIT would inline unlinked even when that JIT is off, as it is on
+/// Debian's riscv64. They then give 0 for every CPU and task.
+fn require_helpers(program: impl AsFd) -> Result<()> {
+    const INLINED: [u32; 2] = [
+        ffi::BPF_FUNC_get_smp_processor_id,
+        ffi::BPF_FUNC_get_current_task,
+    ];
+    let code =
+        sys::program_info::interpreted_code(program.as_fd()).context("inspect a BPF program")?;
+    let is_unlinked = |own: &ffi::bpf_insn| {
+        (u32::from(own.code), own.src_reg()) == (ffi::BPF_JMP | ffi::BPF_CALL, 0)
+            && INLINED.contains(&own.imm.cast_unsigned())
+    };
+    if code.iter().any(is_unlinked) {
+        return Err(Error::unsupported(
+            "BPF without the JIT, for which this kernel gives wrong CPUs and tasks (set net.core.bpf_jit_enable to 1)",
+        ));
+    }
+    Ok(())
 }
 
 /// Has an fentry or fexit program loaded, for a function of another program.

@@ -54,6 +54,24 @@ pub(crate) fn program_arrays(program: BorrowedFd<'_>) -> io::Result<(ffi::bpf_pr
     Ok((info, arrays))
 }
 
+/// The instructions that the interpreter runs. A compiled program has none.
+pub(crate) fn interpreted_code(program: BorrowedFd<'_>) -> io::Result<Vec<ffi::bpf_insn>> {
+    let sizes = program_info(program)?;
+    if sizes.jited_prog_len > 0 {
+        return Ok(Vec::new());
+    }
+    let count = sizes.xlated_prog_len as usize / size_of::<ffi::bpf_insn>();
+    let mut code = vec![ffi::bpf_insn::default(); count];
+    let info = ffi::bpf_prog_info {
+        xlated_prog_len: sizes.xlated_prog_len,
+        xlated_prog_insns: code.as_mut_ptr().expose_provenance() as u64,
+        ..Default::default()
+    };
+    // SAFETY: its one pointer has room for `xlated_prog_len`.
+    unsafe { fill(program, info) }?;
+    Ok(code)
+}
+
 /// The raw BTF with this id.
 pub(crate) fn btf_by_id(id: u32) -> io::Result<Vec<u8>> {
     // SAFETY: the call takes no pointer and returns a new descriptor.

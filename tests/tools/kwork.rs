@@ -6,7 +6,8 @@ use bpfperf::counter::Scope;
 use bpfperf::tools::kwork::{Class, Kwork, Work};
 
 use crate::common::{json_lines, run, tool, watching};
-use crate::fixtures::on_each;
+use crate::fixtures::{Sysctl, on_each};
+use crate::support::arch::has_jit;
 use crate::support::{eventually, guest};
 
 /// Runs a work item on every online CPU, and waits for them.
@@ -139,4 +140,27 @@ fn the_command_reports_a_full_map() {
     assert_eq!(out.matches("irq  ").count(), 1);
     assert!(out.contains("map full: ") && !out.contains("map full: 0"));
     assert!(err.contains("found a map full") && err.contains("-M"));
+}
+
+/// Some kernels interpret a call that their JIT would inline as one that gives 0.
+#[test]
+fn without_the_jit_each_cpu_is_itself_or_the_tool_refuses() {
+    let online = guest().online;
+    let _off = has_jit().then(|| Sysctl::set("net.core.bpf_jit_enable", "0"));
+    let mut command = tool("kwork -j -k workqueue sh -c");
+    let output = command.arg(format!("echo >{REFRESH}")).output().unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+    if output.status.success() {
+        let report = &json_lines(&out)[0];
+        let work = report["work"].as_array().unwrap();
+        let has_work = |cpu: u32| {
+            work.iter()
+                .any(|own| own["cpu"] == cpu && own["name"] == "refresh_vm_stats")
+        };
+        assert!(online.iter().all(|cpu| has_work(cpu.get())), "{out}");
+    } else {
+        // The newest kernels refuse such a program themselves.
+        let reasons = ["bpf_jit_enable to 1", "requires BPF JIT"];
+        assert!(reasons.iter().any(|own| err.contains(own)), "{err}");
+    }
 }
