@@ -18,7 +18,7 @@ use super::{Kernel, Parts, Site, kbuild, modules};
 use crate::debian::{Archive, deb};
 use crate::host::tools::Tool;
 use crate::host::{Host, script};
-use crate::store::cache::DOWNLOAD;
+use crate::store::cache::{BUILD_TREE, DOWNLOAD};
 use crate::store::compression;
 use crate::store::files::read_text;
 
@@ -109,7 +109,7 @@ fn build(
         ));
     }
     run(kbuild::COMPILE)?;
-    let kept = site.folder.join("tree");
+    let kept = site.folder.join(BUILD_TREE);
     keep(&tree, &kept)?;
     host.remark(format_args!("built it in {}s", started.elapsed().as_secs()));
     Ok(Parts::beside(&image_in_tree(&kept)?))

@@ -54,6 +54,8 @@ const LAYOUT: u32 = 4;
 
 /// The file's name in the entry of a download.
 pub const DOWNLOAD: &str = "file";
+/// In the entry of a kernel that kmatrix compiled: what is kept of its build.
+pub(crate) const BUILD_TREE: &str = "tree";
 
 /// Downloads, and all that is made from them. Any number of runs can share it.
 pub struct Cache {

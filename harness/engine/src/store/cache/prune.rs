@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 
-use super::{Cache, Kind, builder_lock_file, remove};
+use super::{BUILD_TREE, Cache, Kind, builder_lock_file, remove};
 
 pub struct Stored {
     pub kind: Kind,
@@ -63,11 +63,15 @@ impl Cache {
     }
 
     /// Removes entries that are not in use, least recently used first, until `limit` bytes are
-    /// left. Downloads go last: only they may be impossible to get again. Returns the bytes freed.
+    /// left. Compiled kernels take longest to make and go next to last. Downloads go last: only they
+    /// may be impossible to get again. Returns the bytes freed.
     pub fn prune(&self, kinds: &[Kind], limit: u64) -> Result<u64> {
         let mut stored = self.stored();
         stored.retain(|entry| kinds.contains(&entry.kind));
-        stored.sort_by_key(|entry| (entry.kind == Kind::Download, entry.last_used));
+        stored.sort_by_cached_key(|entry| {
+            let is_compiled = entry.kind == Kind::Kernel && entry.path.join(BUILD_TREE).exists();
+            (entry.kind == Kind::Download, is_compiled, entry.last_used)
+        });
         let total: u64 = stored.iter().map(|entry| entry.bytes).sum();
         let mut freed = 0;
         for entry in stored {
@@ -131,6 +135,28 @@ mod tests {
         assert_eq!(left(), [true, true, false, false]);
         cache.prune(&Kind::ALL, 0).unwrap();
         assert_eq!(left(), [false, true, false, false]);
+    }
+
+    #[test]
+    fn a_compiled_kernel_outlasts_newer_entries() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = Cache::at(folder.path(), 0).unwrap();
+        let entries = [
+            (BUILD_TREE, "old-0123456789ab"),
+            ("image", "new-0123456789ab"),
+        ];
+        for (age, (name, key)) in (0..).zip(entries) {
+            let fill = |path: &Path| Ok(fs::write(path.join(name), vec![1; 1 << 20])?);
+            let entry = cache.entry(Kind::Kernel, key, fill).unwrap();
+            let time = SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(age);
+            File::open(entry.path())
+                .unwrap()
+                .set_modified(time)
+                .unwrap();
+        }
+        cache.prune(&Kind::ALL, 3 << 19).unwrap();
+        let left = entries.map(|(_, key)| cache.place(Kind::Kernel, key).exists());
+        assert_eq!(left, [true, false]);
     }
 
     #[test]
