@@ -63,6 +63,7 @@ pub enum Event<'a> {
     Tried {
         phase: Phase,
         machine: &'a Machine,
+        is_sample: bool,
         failures: &'a [Failure],
         skipped: Option<&'a str>,
     },

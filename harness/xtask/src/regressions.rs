@@ -9,7 +9,6 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use bug::Bug;
 use scratch::Scratch;
-use serde_json::Value;
 
 use crate::repository::{Repository, list, text};
 use crate::setup::{Need, PPC64LE, S390X};
@@ -43,7 +42,7 @@ pub fn run(repository: &Repository, args: &Args) -> Result<()> {
     for bug in &bugs {
         if !shown.contains(&(&bug.cell, &bug.test)) {
             eprintln!("--- without bug {}", bug.number);
-            expect_outcome(&scratch, bug, "clean", "pass")?;
+            expect_outcome(&scratch, bug, &["--cell", &bug.cell], "clean", "pass")?;
             shown.push((&bug.cell, &bug.test));
         }
     }
@@ -93,16 +92,16 @@ pub fn check_hunts(repository: &Repository) -> Result<()> {
         let started = Instant::now();
         let ending = scratch.hunt(bug)?;
         eprintln!("--- that took {:.0?}, with the build", started.elapsed());
-        let is_it = |finding: &Value| {
-            let mut tests = list(&finding["tests"]).iter();
-            !list(&finding["conditions"]).is_empty()
-                && tests.any(|test| bug.test == format!("{}::{}", text(&test[0]), text(&test[1])))
-        };
         ensure!(
-            list(&ending["found"]).iter().any(is_it),
+            !list(&ending["found"][0]["conditions"]).is_empty(),
             "the hunt missed bug {}: {ending}",
             bug.number
         );
+        // The bug's own test shows that these two machines are the edge of this very bug.
+        for (machine, outcome) in list(&ending["evidence"][0]).iter().zip(["fail", "pass"]) {
+            let flags: Vec<_> = list(&machine["flags"]).iter().map(text).collect();
+            expect_outcome(&scratch, bug, &flags, "hunted", outcome)?;
+        }
     }
     scratch.restore()
 }
@@ -141,15 +140,21 @@ fn check_patches(repository: &Repository, scratch: &Scratch, bugs: &[Bug]) -> Re
 }
 
 /// A build error, a crash or a timeout is no catch, and neither is a test that only skipped.
-fn expect_outcome(scratch: &Scratch, bug: &Bug, label: &str, outcome: &str) -> Result<()> {
+fn expect_outcome(
+    scratch: &Scratch,
+    bug: &Bug,
+    machine: &[&str],
+    label: &str,
+    outcome: &str,
+) -> Result<()> {
     let out = format!("{}-{label}", bug.number);
-    let tests = scratch.matrix(&out, &bug.cell, &["--exact", &bug.test])?;
+    let tests = scratch.matrix(&out, machine, &["--exact", &bug.test])?;
     match tests.iter().find(|test| test.name == bug.test) {
         Some(test) if test.outcome == outcome && !test.message.starts_with("skipped") => Ok(()),
         _ => bail!(
-            "expected `{outcome}` of {} in {}, and got {tests:?}",
+            "expected `{outcome}` of {} with {}, and got {tests:?}",
             bug.test,
-            bug.cell
+            machine.join(" ")
         ),
     }
 }
@@ -157,13 +162,13 @@ fn expect_outcome(scratch: &Scratch, bug: &Bug, label: &str, outcome: &str) -> R
 fn plant(scratch: &Scratch, bug: &Bug) -> Result<()> {
     scratch.restore()?;
     scratch.apply(bug, &[])?;
-    expect_outcome(scratch, bug, "planted", "fail")?;
+    expect_outcome(scratch, bug, &["--cell", &bug.cell], "planted", "fail")?;
     let Some(cell) = &bug.missed_in else {
         return Ok(());
     };
     eprintln!("--- in {cell}, where only hotplug tests may fail");
     let out = format!("{}-missed", bug.number);
-    let mut tests = scratch.matrix(&out, cell, &["--suite", bug.suite()])?;
+    let mut tests = scratch.matrix(&out, &["--cell", cell], &["--suite", bug.suite()])?;
     // These take a CPU offline, and so make an unequal machine of any.
     tests.retain(|test| !test.name.contains("::hotplug::"));
     let has_run = tests.iter().any(|test| test.name == bug.test);

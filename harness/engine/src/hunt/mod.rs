@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use journal::Journal;
 use kmatrix_model::config::Project;
-use kmatrix_model::search::hunt::{Findings, Hunt, Machine, Next, Phase, Probe};
+use kmatrix_model::search::hunt::{Findings, Hunt, Machine, Manner, Next, Phase, Probe};
 use kmatrix_model::text::Pattern;
 use kmatrix_model::usage;
 use setup::Ground;
@@ -83,7 +83,12 @@ pub fn run(
 ) -> Result<Catch> {
     let ground = Ground::new(host, project, request, chase)?;
     let can_be = |machine: &Machine| ground.cell(machine).is_ok();
-    let mut hunt = Hunt::new(ground.space(&can_be), chase.same_output)
+    let manner = Manner {
+        same_output: chase.same_output,
+        has_samples: chase.command.is_none(),
+        first: chase.first,
+    };
+    let mut hunt = Hunt::new(ground.space(&can_be), manner)
         .ok_or_else(|| usage!("no machine has that kernel, architecture and topology"))?;
     let out =
         (request.out.clone()).unwrap_or_else(|| resolve::beside(host, project, "kmatrix-hunt"));
@@ -107,7 +112,8 @@ pub fn run(
     };
     journal.finish(refusal.is_none().then(|| report(&catch)))?;
     let tried = &catch.findings.tried;
-    match (refusal, tried.iter().all(|own| own.remark.is_some())) {
+    let is_void = catch.findings.found.is_empty() && tried.iter().all(|own| own.remark.is_some());
+    match (refusal, is_void) {
         (Some(problem), _) => Err(usage!("{problem}")),
         (None, true) => Err(usage!(
             "no machine beside the control was judged: {}",
@@ -139,12 +145,13 @@ fn supervise(ground: &Ground, hunt: &mut Hunt, journal: &mut Journal) -> Result<
                 Next::Refused(problem) => return Ok(Some(problem)),
             };
             let may_end = phase == Phase::Search && !hunt.findings.tried.is_empty();
-            if may_end && ground.chase.first && announced > 0 {
-                return Ok(None);
+            let is_late = || earlier + started.elapsed() >= ground.chase.budget;
+            if phase == Phase::Search && is_late() && hunt.end_samples() {
+                continue;
             }
             let (probe, trial) = loop {
                 host.cancel.check()?;
-                if may_end && earlier + started.elapsed() >= ground.chase.budget {
+                if may_end && is_late() {
                     return Ok(None);
                 }
                 for probe in &wanted {
@@ -167,6 +174,7 @@ fn supervise(ground: &Ground, hunt: &mut Hunt, journal: &mut Journal) -> Result<
             host.emit(Event::Tried {
                 phase,
                 machine: &probe.machine,
+                is_sample: probe.is_sample,
                 failures: &hunt.failures(&trial),
                 skipped: trial.skipped.as_deref(),
             });

@@ -95,7 +95,7 @@ impl Ground<'_> {
             rerun: Rerun::Fixed(String::new()),
             ..self.spec.clone()
         };
-        spec.project.config = config;
+        (spec.project.config, spec.tests.is_sample) = (config, probe.is_sample);
         remove(logs).and_then(|()| fs::create_dir_all(logs))?;
         let tried = match &self.chase.command {
             Some(command) => self.try_command(host, &spec, command),

@@ -82,7 +82,8 @@ impl<'a> Slot<'a> {
     fn options(&self) -> Option<String> {
         let (spec, cell) = (self.run.runner.spec, self.run.cell);
         let (tests, config) = (&spec.tests, &spec.project.config);
-        let is_whole = tests.filter == Filter::All && cell.has_whole(self.suite);
+        let is_whole =
+            tests.filter == Filter::All && !tests.is_sample && cell.has_whole(self.suite);
         is_whole.then(|| {
             digest(&(
                 tests,

@@ -8,6 +8,7 @@ use kmatrix_model::capture::Capture;
 use kmatrix_model::config::{GuestSettings, Map, Suite};
 use kmatrix_model::protocol::Status;
 use kmatrix_model::results::{self, Stage, Subject, TestResult, WHOLE_SUITE};
+use kmatrix_model::spec::SAMPLE_STEP;
 use kmatrix_model::verdict::{self, Cause, End, Execution, Outcome, Scan, Stream, Verdict, expect};
 
 use super::Runner;
@@ -63,9 +64,16 @@ impl SuiteRun<'_, '_> {
     /// Returns the names of all its tests, if it found them out.
     pub fn all(&mut self) -> Option<Vec<String>> {
         let (mut names, mut is_complete) = (Names::default(), true);
+        let (is_sample, mut chosen) = (self.run.runner.spec.tests.is_sample, 0_usize);
+        let mut has_turn = || {
+            chosen += 1;
+            !is_sample || chosen.is_multiple_of(SAMPLE_STEP)
+        };
         for program in &self.prepared.programs {
             let prefix = &program.name_prefix;
             let tests = match program.driver.tests(&program.argv) {
+                // One process has all their results, so a sample would save nothing.
+                Tests::Itself | Tests::Reported if is_sample => return None,
                 Tests::Itself if !self.is_chosen(self.name) => return None,
                 Tests::Itself | Tests::Reported => {
                     return self.test(program, self.name, &program.argv);
@@ -94,7 +102,7 @@ impl SuiteRun<'_, '_> {
                         .spec
                         .chooses_below(self.run.cell, self.name, &name, separator)
                 };
-                if self.is_chosen(&name) || separator.is_some_and(is_needed) {
+                if (self.is_chosen(&name) || separator.is_some_and(is_needed)) && has_turn() {
                     let ran = self.test(program, &name, &argv);
                     is_complete &= ran.is_some() || separator.is_none();
                     names.0.extend(

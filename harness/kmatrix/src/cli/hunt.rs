@@ -103,6 +103,7 @@ pub fn run(args: &HuntArgs) -> Result<u8> {
             Event::Tried {
                 phase,
                 machine,
+                is_sample,
                 failures,
                 skipped,
             } => {
@@ -113,6 +114,8 @@ pub fn run(args: &HuntArgs) -> Result<u8> {
                 };
                 let phase = if phase == Phase::Shrink {
                     "shrinking"
+                } else if is_sample {
+                    "sampling"
                 } else {
                     "searching"
                 };

@@ -6,6 +6,7 @@ use std::fmt::Write;
 use kmatrix_engine::{Catch, Evidence, REPORT_FILE};
 use kmatrix_model::arch::Hardware;
 use kmatrix_model::search::hunt::{Finding, Machine, Visit};
+use kmatrix_model::spec::SAMPLE_STEP;
 use kmatrix_model::text::{one_line, printable};
 use kmatrix_model::topology::{CpuList, Topology};
 
@@ -60,17 +61,28 @@ fn coverage(catch: &Catch) -> String {
         findings.tried.iter().partition(|own| own.remark.is_some());
     let layouts: std::collections::HashSet<_> =
         judged.iter().map(|own| &own.machine.cpus).collect();
-    let mut text = format!(
-        "Machines beside the control: {}, with {} layouts, on {} and {}.\n",
-        judged.len(),
-        layouts.len(),
-        list(judged.iter().map(|own| own.machine.kernel.clone())),
-        list(judged.iter().map(|own| own.machine.arch.to_string())),
-    );
+    let mut text = String::new();
+    if !judged.is_empty() {
+        let _ = writeln!(
+            text,
+            "Machines beside the control: {}, with {} layouts, on {} and {}.",
+            judged.len(),
+            layouts.len(),
+            list(judged.iter().map(|own| own.machine.kernel.clone())),
+            list(judged.iter().map(|own| own.machine.arch.to_string())),
+        );
+    }
+    if !findings.sampled.is_empty() {
+        let _ = writeln!(
+            text,
+            "Machines that had only one test in {SAMPLE_STEP}: {}.",
+            findings.sampled.len()
+        );
+    }
     if findings.unreached > 0 {
         let _ = writeln!(
             text,
-            "The search ended with {} of the known kinds of machine untried.",
+            "The search ended with {} of the known kinds of machine not fully tried.",
             findings.unreached
         );
     }

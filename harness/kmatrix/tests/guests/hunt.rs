@@ -64,6 +64,24 @@ fn a_suite_that_partly_fails_on_the_control_is_never_clean() {
 }
 
 #[test]
+#[ignore = "boots many machines; `cargo xtask test hunts` runs it"]
+fn a_sample_has_every_eighth_test_and_the_whole_suite_has_the_rest() {
+    let failing = |number: u32| {
+        let check = format!("test $0 != {number} || cmp cpu/online cpu/possible");
+        Project::new(&format!(
+            "suites: {{ s: {{ list: [seq, '9'], command: [sh, -c, 'cd /sys/devices/system; {check}', '{{test}}'] }} }}"
+        ))
+    };
+    let words = hunt("--topology equal,hole --suite s");
+    let ran = failing(8)
+        .run(&words)
+        .exits(1)
+        .says("only one test in 8: 1.");
+    assert!(!ran.stdout.contains("beside the control"), "{}", ran.stdout);
+    (failing(9).run(&words).exits(1)).says("Machines beside the control: 1,");
+}
+
+#[test]
 fn the_workload_makes_its_calls_on_each_cpu_as_the_kernel_counts_them() {
     let script = "cd /sys/kernel/tracing; echo 1 >events/syscalls/sys_enter_getsid/enable
         kmatrix-workload 7; for n in $(kmatrix-workload --cpus); do echo $n $(grep -c getsid per_cpu/cpu$n/trace); done

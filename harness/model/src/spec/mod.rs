@@ -51,6 +51,7 @@ pub struct RunSpec {
 }
 
 #[derive(Clone, Default, Serialize)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a choice of its own")]
 pub struct TestOptions {
     pub filter: Filter,
     pub repeat: Option<NonZeroU32>,
@@ -63,7 +64,11 @@ pub struct TestOptions {
     pub may_be_inconclusive: bool,
     /// Whether the lines that the tests run are recorded.
     pub coverage: bool,
+    /// Whether only every [`SAMPLE_STEP`]th of the chosen tests runs.
+    pub is_sample: bool,
 }
+
+pub const SAMPLE_STEP: usize = 8;
 
 /// How the commands are made that run a failure again.
 #[derive(Clone, Serialize)]

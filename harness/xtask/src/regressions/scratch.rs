@@ -126,14 +126,10 @@ impl<'a> Scratch<'a> {
     }
 
     /// Runs one cell.
-    pub fn matrix(&self, out: &str, cell: &str, choice: &[&str]) -> Result<Vec<Test>> {
+    pub fn matrix(&self, out: &str, machine: &[&str], choice: &[&str]) -> Result<Vec<Test>> {
         let _inside = self.repository.shell.push_dir(&self.tree);
         let (matrix, out) = self.kmatrix("matrix", out)?;
-        matrix
-            .args(["--cell", cell])
-            .args(choice)
-            .ignore_stdout()
-            .run()?;
+        matrix.args(machine).args(choice).ignore_stdout().run()?;
         let test = |test: &Value| Test {
             name: format!("{}::{}", text(&test["suite"]), text(&test["name"])),
             outcome: text(&test["outcome"]).into(),

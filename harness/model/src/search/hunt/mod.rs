@@ -25,6 +25,8 @@ pub struct Probe {
     pub machine: Machine,
     /// None stands for all that the user chose.
     pub tests: BTreeSet<TestId>,
+    /// Whether only some of those run.
+    pub is_sample: bool,
     /// Tells a repetition from the first trial.
     pub round: u8,
 }
@@ -73,6 +75,8 @@ pub struct Visit {
 pub struct Findings {
     pub found: Vec<Finding>,
     pub tried: Vec<Visit>,
+    /// The machines that have had only a sample of the tests.
+    pub sampled: Vec<Machine>,
     pub dismissed: Vec<Visit>,
     /// The tests that fail on the control while others pass. They say nothing about any machine.
     pub set_aside: Vec<Failure>,
@@ -91,20 +95,33 @@ pub enum Phase {
 pub enum Next {
     /// The first is needed, and the others may be.
     Try(Phase, Vec<Probe>),
-    /// Every machine has been tried.
+    /// Every machine has been tried, or the first fault was all that was wanted.
     Over,
     /// No hunt makes sense, for this reason.
     Refused(String),
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Manner {
+    /// Whether output that differs from the control's is a failure.
+    pub same_output: bool,
+    /// Whether the judge has tests, of which a sample can be taken.
+    pub has_samples: bool,
+    /// Whether the first fault ends the hunt.
+    pub first: bool,
+}
+
 pub struct Hunt<'a> {
     space: Space<'a>,
     known: Vec<Machine>,
-    same_output: bool,
+    manner: Manner,
     trials: HashMap<Probe, Trial>,
+    /// A fault mostly breaks many tests, so a sample on each known machine comes before any whole suite.
+    is_sampling: bool,
     /// Of the next machine. The control is the first.
     position: usize,
-    /// The last machine's failures that have yet to be explained.
+    /// The search's latest trial, and its failures that have yet to be explained.
+    last: Probe,
     pending: Vec<Failure>,
     /// How many findings have been tried as their explanation.
     consulted: usize,
@@ -114,10 +131,11 @@ pub struct Hunt<'a> {
 }
 
 impl Probe {
-    fn whole(machine: &Machine, round: u8) -> Self {
+    fn of(machine: &Machine, is_sample: bool, round: u8) -> Self {
         Self {
             machine: machine.clone(),
             tests: BTreeSet::new(),
+            is_sample,
             round,
         }
     }
@@ -132,13 +150,16 @@ impl Failure {
 
 impl<'a> Hunt<'a> {
     /// Nothing if the space has no machine.
-    pub fn new(space: Space<'a>, same_output: bool) -> Option<Self> {
+    pub fn new(space: Space<'a>, manner: Manner) -> Option<Self> {
         let known = Some(space.known()).filter(|known| !known.is_empty())?;
         Some(Self {
             space,
-            same_output,
+            manner,
             trials: HashMap::new(),
+            // Outputs are compared with those of the whole control.
+            is_sampling: manner.has_samples && !manner.same_output,
             position: 1,
+            last: Probe::of(&known[0], false, 0),
             pending: Vec::new(),
             consulted: 0,
             conditions: Vec::new(),
@@ -155,16 +176,12 @@ impl<'a> Hunt<'a> {
     }
 
     pub fn record(&mut self, probe: Probe, trial: Trial) {
-        if trial.has_pass && probe == Probe::whole(self.control(), 0) {
-            let named = trial.failures.iter().filter(|own| own.test.1.is_some());
-            self.findings.set_aside = named.cloned().collect();
-        }
         self.trials.insert(probe, trial);
     }
 
     /// Its own failures, and each output that is not the control's, but none that is set aside.
     pub fn failures(&self, trial: &Trial) -> Vec<Failure> {
-        let control = self.trials.get(&Probe::whole(self.control(), 0));
+        let control = self.trials.get(&Probe::of(self.control(), false, 0));
         let expected = control.map_or(&[][..], |own| &own.outputs);
         let differs = |(test, digest): &&(TestId, String)| {
             let has_failed = trial.failures.iter().any(|own| own.test == *test);
@@ -194,36 +211,76 @@ impl<'a> Hunt<'a> {
 
     /// Goes as far as the results allow. `width` is how many trials can run at a time.
     pub fn advance(&mut self, width: usize) -> Next {
-        let rounds =
-            (0..=u8::from(self.same_output)).map(|round| Probe::whole(self.control(), round));
-        let (done, mut wanted): (Vec<_>, Vec<_>) =
-            rounds.partition(|own| self.trials.contains_key(own));
-        if let Some(problem) = done.iter().find_map(|probe| self.objection(probe)) {
-            return Next::Refused(problem);
-        } else if !wanted.is_empty() {
-            wanted.extend(self.ahead(width));
-            return Next::Try(Phase::Control, wanted);
-        }
         loop {
-            while !self.pending.is_empty() {
-                if let Err(wanted) = self.explain() {
+            if let Some(next) = self.check_control(width) {
+                return next;
+            }
+            loop {
+                if self.manner.first && !self.findings.found.is_empty() {
+                    return Next::Over;
+                } else if self.pending.is_empty() {
+                    break;
+                } else if let Err(wanted) = self.explain() {
                     return Next::Try(Phase::Shrink, wanted);
                 }
             }
-            let Some(machine) = self.machine(self.position) else {
-                return Next::Over;
-            };
-            let Some(trial) = self.trials.get(&Probe::whole(&machine, 0)) else {
-                return Next::Try(Phase::Search, self.ahead(width));
-            };
-            self.position += 1;
-            self.findings.unreached = self.known.len().saturating_sub(self.position);
-            if self.findings.tried.iter().all(|own| own.machine != machine) {
-                (self.pending, self.consulted) = (self.failures(trial), 0);
-                let remark = trial.skipped.clone();
-                self.findings.tried.push(Visit { machine, remark });
+            match self.search(self.position) {
+                Some(probe) if self.trials.contains_key(&probe) => self.visit(probe),
+                Some(_) => return Next::Try(Phase::Search, self.ahead(width)),
+                None if self.end_samples() => {}
+                None => return Next::Over,
             }
         }
+    }
+
+    /// Goes on to whole suites, and returns whether it had not done so yet.
+    pub fn end_samples(&mut self) -> bool {
+        if self.is_sampling {
+            self.position = 1;
+        }
+        std::mem::take(&mut self.is_sampling)
+    }
+
+    /// Nothing once the control has passed the tests that the search is to run.
+    fn check_control(&mut self, width: usize) -> Option<Next> {
+        let rounds = (0..=u8::from(self.manner.same_output))
+            .map(|round| Probe::of(self.control(), self.is_sampling, round));
+        let (done, mut wanted): (Vec<_>, Vec<_>) =
+            rounds.partition(|own| self.trials.contains_key(own));
+        if let Some(first) = done.iter().find(|own| own.round == 0) {
+            let trial = &self.trials[first];
+            if trial.has_pass {
+                let named = self.failures(trial).into_iter();
+                (self.findings.set_aside).extend(named.filter(|own| own.test.1.is_some()));
+            } else if self.end_samples() {
+                return self.check_control(width);
+            }
+        }
+        if let Some(problem) = done.iter().find_map(|probe| self.objection(probe)) {
+            return Some(Next::Refused(problem));
+        }
+        (!wanted.is_empty()).then(|| {
+            wanted.extend(self.ahead(width));
+            Next::Try(Phase::Control, wanted)
+        })
+    }
+
+    fn visit(&mut self, probe: Probe) {
+        self.position += 1;
+        let (trial, machine) = (&self.trials[&probe], probe.machine.clone());
+        if self.findings.tried.iter().any(|own| own.machine == machine) {
+            return;
+        }
+        (self.pending, self.consulted) = (self.failures(trial), 0);
+        let (findings, remark) = (&mut self.findings, trial.skipped.clone());
+        if probe.is_sample {
+            findings.sampled.extend(remark.is_none().then_some(machine));
+        } else {
+            findings.unreached = self.known.len().saturating_sub(self.position);
+            findings.sampled.retain(|own| *own != machine);
+            findings.tried.push(Visit { machine, remark });
+        }
+        self.last = probe;
     }
 
     fn objection(&self, control: &Probe) -> Option<String> {
@@ -242,14 +299,17 @@ impl<'a> Hunt<'a> {
         })
     }
 
-    fn machine(&self, position: usize) -> Option<Machine> {
-        let known = self.known.get(position).cloned();
-        known.or_else(|| self.space.mix(position - self.known.len()))
+    fn search(&self, position: usize) -> Option<Probe> {
+        let machine = match self.known.get(position) {
+            Some(known) => known.clone(),
+            None if self.is_sampling => return None,
+            None => self.space.mix(position - self.known.len())?,
+        };
+        Some(Probe::of(&machine, self.is_sampling, 0))
     }
 
     fn ahead(&self, width: usize) -> Vec<Probe> {
-        let machines = (self.position..).map_while(|position| self.machine(position));
-        let probes = machines.map(|machine| Probe::whole(&machine, 0));
+        let probes = (self.position..).map_while(|position| self.search(position));
         probes
             .filter(|own| !self.trials.contains_key(own))
             .take(width)
@@ -258,9 +318,7 @@ impl<'a> Hunt<'a> {
 
     /// Settles at least one pending failure or one finding, or returns the trials that this takes.
     fn explain(&mut self) -> Result<(), Vec<Probe>> {
-        let machine = self.findings.tried[self.findings.tried.len() - 1]
-            .machine
-            .clone();
+        let machine = self.last.machine.clone();
         let Some(finding) = self.findings.found.get(self.consulted) else {
             return self.examine(&machine);
         };
@@ -277,6 +335,7 @@ impl<'a> Hunt<'a> {
                 .map(|own| own.test.clone());
             let probe = Probe {
                 tests: &others.collect() - &explained,
+                is_sample: false,
                 ..finding.smallest.clone()
             };
             if !probe.tests.is_empty() {
@@ -354,11 +413,13 @@ impl<'a> Hunt<'a> {
         let on = |machine: &Machine, tests: &BTreeSet<TestId>, round| Probe {
             machine: machine.clone(),
             tests: tests.clone(),
+            is_sample: false,
             round,
         };
-        // A test may fail only after the others.
-        let tests = [BTreeSet::from([failure.test.clone()]), BTreeSet::new()]
-            .into_iter()
+        // A test may fail only after the others. A sample leaves such a failure to the whole suite.
+        let together = (!self.last.is_sample).then(BTreeSet::new);
+        let tests = std::iter::once(BTreeSet::from([failure.test.clone()]))
+            .chain(together)
             .find(|tests| see(on(machine, tests, 1), Seen::Fails) == Seen::Fails)
             .ok_or("it did not fail so again")?;
         if see(on(self.control(), &tests, 2), Seen::Passes) != Seen::Passes {

@@ -29,7 +29,18 @@ fn hunt(
     width: usize,
     failing: impl Fn(&Probe) -> Vec<&'static str>,
 ) -> Findings {
-    let mut hunt = Hunt::new(space, false).unwrap();
+    hunt_so(Manner::default(), space, machines, width, failing)
+}
+
+/// A sample has the tests whose names start with `s`.
+fn hunt_so(
+    manner: Manner,
+    space: Space,
+    machines: usize,
+    width: usize,
+    failing: impl Fn(&Probe) -> Vec<&'static str>,
+) -> Findings {
+    let mut hunt = Hunt::new(space, manner).unwrap();
     while let Next::Try(phase, probes) = hunt.advance(width) {
         if phase == Phase::Search && hunt.findings.tried.len() >= machines {
             break;
@@ -41,7 +52,9 @@ fn hunt(
                 outcome: Outcome::Fail,
                 reason: format!("lost {} events", probe.machine.cpus.possible.len()),
             };
-            let mut failures: Vec<_> = failing(&probe).into_iter().map(failure).collect();
+            let mut names = failing(&probe);
+            names.retain(|name| !probe.is_sample || name.starts_with('s'));
+            let mut failures: Vec<_> = names.into_iter().map(failure).collect();
             failures.retain(|own| probe.tests.is_empty() || probe.tests.contains(&own.test));
             hunt.record(
                 probe,
@@ -179,14 +192,15 @@ proptest! {
 
     /// The fault follows no rule, so shrinking meets every kind of neighbour.
     #[test]
-    fn any_number_of_cores_gives_the_same_true_findings(seed: u64, width in 2..6_usize) {
+    fn any_number_of_cores_gives_the_same_true_findings(seed: u64, has_samples: bool, width in 2..6_usize) {
         let is_small = |own: &Machine| own.cpus.possible.len() < 20 && can_be(own);
-let space_of = |seed| Space { layouts: space(seed).layouts[..2].into(), can_be: &is_small, ..space(seed) };
+        let manner = Manner { has_samples, ..Manner::default() };
+        let space_of = |seed| Space { layouts: space(seed).layouts[..2].into(), can_be: &is_small, ..space(seed) };
         let control = space(seed).known().remove(0);
         let fails = |own: &Machine| *own != control && crate::text::draw(&(seed, own)).is_multiple_of(3);
-        let [one, many] = [1, width].map(|width| hunt(space_of(seed), 5, width, |probe| {
+        let [one, many] = [1, width].map(|width| hunt_so(manner, space_of(seed), 5, width, |probe| {
             assert!(can_be(&probe.machine));
-            only(fails)(probe)
+            Vec::from_iter(fails(&probe.machine).then_some("sampled"))
         }));
         let (one, many_lines) = (summary(&one), summary(&many));
         prop_assert_eq!(&one[..], &many_lines[..one.len()]);
@@ -220,4 +234,48 @@ fn a_test_that_fails_on_the_control_is_set_aside_and_the_others_are_hunted() {
     };
     assert_eq!((name(&found.failure), found.tests.len()), ("t".into(), 1));
     assert!(findings.dismissed.is_empty());
+}
+
+const SAMPLING: Manner = Manner {
+    same_output: false,
+    has_samples: true,
+    first: false,
+};
+
+#[test]
+fn a_sample_finds_the_first_fault_before_any_whole_suite_runs() {
+    let first = Manner {
+        first: true,
+        ..SAMPLING
+    };
+    let findings = hunt_so(first, space(1), 30, 2, |probe| {
+        assert!(probe.is_sample || probe.tests.len() == 1);
+        let has_hole = probe.machine.cpus.possible.has_hole();
+        Vec::from_iter(["s1", "s2"].into_iter().filter(|_| has_hole))
+    });
+    assert_eq!(
+        summary(&findings),
+        ["possible has a hole | new/aarch64 with CPUs 0 of 0,2 | new/aarch64 with CPUs 0 of 0-2"]
+    );
+    assert!(findings.tried.is_empty());
+}
+
+#[test]
+fn whole_suites_find_what_the_samples_miss_and_only_they_count_as_tried() {
+    let findings = hunt_so(SAMPLING, space(1), 3, 2, |probe| {
+        let cpus = &probe.machine.cpus;
+        let tests = [
+            ("s-always", true),
+            ("always", true),
+            ("other", cpus.online.has_hole()),
+        ];
+        (tests.into_iter())
+            .filter_map(|(name, fails)| fails.then_some(name))
+            .collect()
+    });
+    assert_eq!(findings.found[0].conditions, ["online has a hole"]);
+    assert_eq!((findings.found.len(), findings.set_aside.len()), (1, 2));
+    let (known, tried) = (space(1).known(), findings.tried.len());
+    assert_eq!(findings.sampled, known[tried + 1..]);
+    assert_eq!(findings.unreached, known.len() - tried - 1);
 }
