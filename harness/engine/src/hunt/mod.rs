@@ -174,7 +174,7 @@ fn supervise(ground: &Ground, hunt: &mut Hunt, journal: &mut Journal) -> Result<
             host.emit(Event::Tried {
                 phase,
                 machine: &probe.machine,
-                is_sample: probe.is_sample,
+                is_sample: probe.sample.is_some(),
                 failures: &hunt.failures(&trial),
                 skipped: trial.skipped.as_deref(),
             });

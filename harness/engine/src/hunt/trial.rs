@@ -95,7 +95,7 @@ impl Ground<'_> {
             rerun: Rerun::Fixed(String::new()),
             ..self.spec.clone()
         };
-        (spec.project.config, spec.tests.is_sample) = (config, probe.is_sample);
+        (spec.project.config, spec.tests.sample) = (config, probe.sample);
         remove(logs).and_then(|()| fs::create_dir_all(logs))?;
         let tried = match &self.chase.command {
             Some(command) => self.try_command(host, &spec, command),

@@ -83,7 +83,7 @@ impl<'a> Slot<'a> {
         let (spec, cell) = (self.run.runner.spec, self.run.cell);
         let (tests, config) = (&spec.tests, &spec.project.config);
         let is_whole =
-            tests.filter == Filter::All && !tests.is_sample && cell.has_whole(self.suite);
+            tests.filter == Filter::All && tests.sample.is_none() && cell.has_whole(self.suite);
         is_whole.then(|| {
             digest(&(
                 tests,

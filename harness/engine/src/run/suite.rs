@@ -64,16 +64,16 @@ impl SuiteRun<'_, '_> {
     /// Returns the names of all its tests, if it found them out.
     pub fn all(&mut self) -> Option<Vec<String>> {
         let (mut names, mut is_complete) = (Names::default(), true);
-        let (is_sample, mut chosen) = (self.run.runner.spec.tests.is_sample, 0_usize);
+        let (sample, mut chosen) = (self.run.runner.spec.tests.sample, 0);
         let mut has_turn = || {
             chosen += 1;
-            !is_sample || chosen.is_multiple_of(SAMPLE_STEP)
+            sample.is_none_or(|rest| chosen % SAMPLE_STEP == rest)
         };
         for program in &self.prepared.programs {
             let prefix = &program.name_prefix;
             let tests = match program.driver.tests(&program.argv) {
                 // One process has all their results, so a sample would save nothing.
-                Tests::Itself | Tests::Reported if is_sample => return None,
+                Tests::Itself | Tests::Reported if sample.is_some() => return None,
                 Tests::Itself if !self.is_chosen(self.name) => return None,
                 Tests::Itself | Tests::Reported => {
                     return self.test(program, self.name, &program.argv);

@@ -73,12 +73,12 @@ fn a_sample_has_every_eighth_test_and_the_whole_suite_has_the_rest() {
         ))
     };
     let words = hunt("--topology equal,hole --suite s");
-    let ran = failing(8)
+    let ran = failing(9)
         .run(&words)
         .exits(1)
         .says("only one test in 8: 1.");
     assert!(!ran.stdout.contains("beside the control"), "{}", ran.stdout);
-    (failing(9).run(&words).exits(1)).says("Machines beside the control: 1,");
+    (failing(2).run(&words).exits(1)).says("Machines beside the control: 1,");
 }
 
 #[test]

@@ -51,7 +51,6 @@ pub struct RunSpec {
 }
 
 #[derive(Clone, Default, Serialize)]
-#[expect(clippy::struct_excessive_bools, reason = "each is a choice of its own")]
 pub struct TestOptions {
     pub filter: Filter,
     pub repeat: Option<NonZeroU32>,
@@ -64,8 +63,8 @@ pub struct TestOptions {
     pub may_be_inconclusive: bool,
     /// Whether the lines that the tests run are recorded.
     pub coverage: bool,
-    /// Whether only every [`SAMPLE_STEP`]th of the chosen tests runs.
-    pub is_sample: bool,
+    /// Of the chosen tests, counted from 1, only those run whose number leaves this rest by [`SAMPLE_STEP`].
+    pub sample: Option<usize>,
 }
 
 pub const SAMPLE_STEP: usize = 8;

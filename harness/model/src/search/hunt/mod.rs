@@ -14,7 +14,10 @@ use serde::{Deserialize, Serialize};
 use shrink::{Condition, Seen, Shrinker};
 pub use space::{LAYOUTS, Machine, Space};
 
+use crate::spec::SAMPLE_STEP;
 use crate::verdict::{Outcome, signature};
+
+const CONTROL_FAILS: &str = "the control then did not pass either";
 
 /// A suite, with one of its tests or with none for all of it.
 pub type TestId = (String, Option<String>);
@@ -25,8 +28,8 @@ pub struct Probe {
     pub machine: Machine,
     /// None stands for all that the user chose.
     pub tests: BTreeSet<TestId>,
-    /// Whether only some of those run.
-    pub is_sample: bool,
+    /// Which sample of those runs, if not all do.
+    pub sample: Option<usize>,
     /// Tells a repetition from the first trial.
     pub round: u8,
 }
@@ -131,11 +134,11 @@ pub struct Hunt<'a> {
 }
 
 impl Probe {
-    fn of(machine: &Machine, is_sample: bool, round: u8) -> Self {
+    fn of(machine: &Machine, sample: Option<usize>, round: u8) -> Self {
         Self {
             machine: machine.clone(),
             tests: BTreeSet::new(),
-            is_sample,
+            sample,
             round,
         }
     }
@@ -159,7 +162,7 @@ impl<'a> Hunt<'a> {
             // Outputs are compared with those of the whole control.
             is_sampling: manner.has_samples && !manner.same_output,
             position: 1,
-            last: Probe::of(&known[0], false, 0),
+            last: Probe::of(&known[0], None, 0),
             pending: Vec::new(),
             consulted: 0,
             conditions: Vec::new(),
@@ -181,7 +184,7 @@ impl<'a> Hunt<'a> {
 
     /// Its own failures, and each output that is not the control's, but none that is set aside.
     pub fn failures(&self, trial: &Trial) -> Vec<Failure> {
-        let control = self.trials.get(&Probe::of(self.control(), false, 0));
+        let control = self.trials.get(&Probe::of(self.control(), None, 0));
         let expected = control.map_or(&[][..], |own| &own.outputs);
         let differs = |(test, digest): &&(TestId, String)| {
             let has_failed = trial.failures.iter().any(|own| own.test == *test);
@@ -244,7 +247,7 @@ impl<'a> Hunt<'a> {
     /// Nothing once the control has passed the tests that the search is to run.
     fn check_control(&mut self, width: usize) -> Option<Next> {
         let rounds = (0..=u8::from(self.manner.same_output))
-            .map(|round| Probe::of(self.control(), self.is_sampling, round));
+            .map(|round| Probe::of(self.control(), self.is_sampling.then_some(0), round));
         let (done, mut wanted): (Vec<_>, Vec<_>) =
             rounds.partition(|own| self.trials.contains_key(own));
         if let Some(first) = done.iter().find(|own| own.round == 0) {
@@ -273,7 +276,7 @@ impl<'a> Hunt<'a> {
         }
         (self.pending, self.consulted) = (self.failures(trial), 0);
         let (findings, remark) = (&mut self.findings, trial.skipped.clone());
-        if probe.is_sample {
+        if probe.sample.is_some() {
             findings.sampled.extend(remark.is_none().then_some(machine));
         } else {
             findings.unreached = self.known.len().saturating_sub(self.position);
@@ -305,7 +308,9 @@ impl<'a> Hunt<'a> {
             None if self.is_sampling => return None,
             None => self.space.mix(position - self.known.len())?,
         };
-        Some(Probe::of(&machine, self.is_sampling, 0))
+        // The samples take turns, since some faults break one test on nearly any odd machine.
+        let sample = self.is_sampling.then_some(position % SAMPLE_STEP);
+        Some(Probe::of(&machine, sample, 0))
     }
 
     fn ahead(&self, width: usize) -> Vec<Probe> {
@@ -335,7 +340,7 @@ impl<'a> Hunt<'a> {
                 .map(|own| own.test.clone());
             let probe = Probe {
                 tests: &others.collect() - &explained,
-                is_sample: false,
+                sample: None,
                 ..finding.smallest.clone()
             };
             if !probe.tests.is_empty() {
@@ -395,12 +400,31 @@ impl<'a> Hunt<'a> {
                     self.conditions.push(conditions);
                 }
             }
+            // The control's own sample had other tests.
+            Err(CONTROL_FAILS)
+                if self.last.sample.is_some() && self.fails_on_control(&failure.test) =>
+            {
+                self.findings.set_aside.push(failure);
+            }
             Err(why) => self.findings.dismissed.push(Visit {
                 machine: machine.clone(),
                 remark: Some(format!("{}; {why}", failure.describe())),
             }),
         }
         Ok(())
+    }
+
+    fn fails_on_control(&self, test: &TestId) -> bool {
+        let alone = Probe {
+            tests: [test.clone()].into(),
+            ..Probe::of(self.control(), None, 2)
+        };
+        let mut failures = self
+            .trials
+            .get(&alone)
+            .into_iter()
+            .flat_map(|own| &own.failures);
+        test.1.is_some() && failures.any(|own| own.test == *test)
     }
 
     /// `see` takes a probe, and what to assume if it has not run.
@@ -413,17 +437,17 @@ impl<'a> Hunt<'a> {
         let on = |machine: &Machine, tests: &BTreeSet<TestId>, round| Probe {
             machine: machine.clone(),
             tests: tests.clone(),
-            is_sample: false,
+            sample: None,
             round,
         };
         // A test may fail only after the others. A sample leaves such a failure to the whole suite.
-        let together = (!self.last.is_sample).then(BTreeSet::new);
+        let together = self.last.sample.is_none().then(BTreeSet::new);
         let tests = std::iter::once(BTreeSet::from([failure.test.clone()]))
             .chain(together)
             .find(|tests| see(on(machine, tests, 1), Seen::Fails) == Seen::Fails)
             .ok_or("it did not fail so again")?;
         if see(on(self.control(), &tests, 2), Seen::Passes) != Seen::Passes {
-            return Err("the control then did not pass either");
+            return Err(CONTROL_FAILS);
         }
         let shrinker = Shrinker {
             control: self.control(),

@@ -231,6 +231,14 @@ const FEATURES: [Feature; 9] = [
     }),
 ];
 
+/// The possible and the online CPUs of the least machines with the commonest causes.
+const LEAST: [(Property, &[u32], &[u32]); 4] = [
+    (properties::SPARSE, &[0, 2], &[0, 2]),
+    (properties::NO_CPU0, &[0, 1], &[1]),
+    (properties::OFFLINE, &[0, 1], &[0]),
+    (properties::HOLE, &[0, 1, 2], &[0, 2]),
+];
+
 /// The later an axis stands, the more its condition says.
 fn axes<'a>(machine: &'a Machine, control: &Machine, is_layout_fixed: bool) -> Vec<Axis<'a>> {
     let Machine { kernel, arch, cpus } = machine.clone();
@@ -265,6 +273,14 @@ fn axes<'a>(machine: &'a Machine, control: &Machine, is_layout_fixed: bool) -> V
     if is_layout_fixed {
         return axes;
     }
+    // Each step costs a boot, and one of these mostly saves ten.
+    axes.extend(LEAST.map(|((_, holds), possible, online)| {
+        let [possible, online] = [possible, online].map(|own| own.iter().copied().collect());
+        let least = Topology::flat(possible, online);
+        let is_smaller = holds(&cpus) && least.possible.highest() < cpus.possible.highest();
+        let layout = if is_smaller { least } else { cpus.clone() };
+        step(machine.with(|cpus| *cpus = layout), None)
+    }));
     let flat = Topology::flat(cpus.possible.clone(), cpus.online.clone());
     axes.push(step(machine.with(|cpus| *cpus = flat), None));
     axes.extend(FEATURES.map(|(property, remove)| {

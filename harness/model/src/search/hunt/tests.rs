@@ -32,7 +32,7 @@ fn hunt(
     hunt_so(Manner::default(), space, machines, width, failing)
 }
 
-/// A sample has the tests whose names start with `s`.
+/// Every sample has the tests whose names start with `s`, and the third has `third`.
 fn hunt_so(
     manner: Manner,
     space: Space,
@@ -42,7 +42,8 @@ fn hunt_so(
 ) -> Findings {
     let mut hunt = Hunt::new(space, manner).unwrap();
     while let Next::Try(phase, probes) = hunt.advance(width) {
-        if phase == Phase::Search && hunt.findings.tried.len() >= machines {
+        let is_whole = phase == Phase::Search && probes[0].sample.is_none();
+        if is_whole && hunt.findings.tried.len() >= machines {
             break;
         }
         // The guesses come first, as they may on a real host.
@@ -53,7 +54,8 @@ fn hunt_so(
                 reason: format!("lost {} events", probe.machine.cpus.possible.len()),
             };
             let mut names = failing(&probe);
-            names.retain(|name| !probe.is_sample || name.starts_with('s'));
+            let has = |sample, name: &str| name.starts_with('s') || (sample, name) == (3, "third");
+            names.retain(|name| probe.sample.is_none_or(|sample| has(sample, name)));
             let mut failures: Vec<_> = names.into_iter().map(failure).collect();
             failures.retain(|own| probe.tests.is_empty() || probe.tests.contains(&own.test));
             hunt.record(
@@ -249,7 +251,7 @@ fn a_sample_finds_the_first_fault_before_any_whole_suite_runs() {
         ..SAMPLING
     };
     let findings = hunt_so(first, space(1), 30, 2, |probe| {
-        assert!(probe.is_sample || probe.tests.len() == 1);
+        assert!(probe.sample.is_some() || probe.tests.len() == 1);
         let has_hole = probe.machine.cpus.possible.has_hole();
         Vec::from_iter(["s1", "s2"].into_iter().filter(|_| has_hole))
     });
@@ -278,4 +280,27 @@ fn whole_suites_find_what_the_samples_miss_and_only_they_count_as_tried() {
     let (known, tried) = (space(1).known(), findings.tried.len());
     assert_eq!(findings.sampled, known[tried + 1..]);
     assert_eq!(findings.unreached, known.len() - tried - 1);
+}
+
+#[rstest]
+#[case(|cpus: &Topology| cpus.online != cpus.possible, [1, 0])]
+#[case(|_: &Topology| true, [0, 1])]
+fn a_test_that_the_controls_sample_lacks_is_found_or_set_aside(
+    #[case] fails: fn(&Topology) -> bool,
+    #[case] expected: [usize; 2],
+) {
+    let findings = hunt_so(SAMPLING, space(1), 0, 1, |probe| {
+        Vec::from_iter(fails(&probe.machine.cpus).then_some("third"))
+    });
+    assert_eq!([findings.found.len(), findings.set_aside.len()], expected);
+    assert!(findings.dismissed.is_empty() && findings.tried.is_empty());
+}
+
+#[test]
+fn a_common_cause_is_shrunk_without_the_machines_on_the_way() {
+    let findings = hunt(space(1), 1, 1, |Probe { machine, .. }| {
+        assert!(machine.cpus == space(1).layouts[1] || machine.cpus.possible.len() <= 3);
+        Vec::from_iter(machine.cpus.online.has_hole().then_some("t"))
+    });
+    assert_eq!(findings.found[0].conditions, ["online has a hole"]);
 }
