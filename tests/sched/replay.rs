@@ -6,7 +6,7 @@ use std::time::Duration;
 use bpfperf::sched::{Event, Replay, Tasks, What};
 
 use crate::handmade::{Handmade, Layout};
-use crate::support::arch::is_configured;
+use crate::support::arch::is_realtime;
 use crate::support::guest;
 use crate::workloads::{fault_code_in, ring};
 use crate::{events, fixtures, record, wakeups};
@@ -52,7 +52,7 @@ fn has_the_wakeups_and_the_cpu_time_of_the_original() {
     });
     let mut replayed: BTreeMap<_, _> = replayed.collect();
     // There a spinlock sleeps, so the kernel adds a wakeup whenever it hands over an eventfd's.
-    if is_configured("PREEMPT_RT") {
+    if is_realtime() {
         replayed.retain(|pair, _| expected.contains_key(pair));
         for (pair, count) in &mut replayed {
             *count = expected[pair].min(*count);

@@ -88,6 +88,11 @@ pub fn is_configured(option: &str) -> bool {
         .any(|line| line == format!("CONFIG_{option}=y"))
 }
 
+pub fn is_realtime() -> bool {
+    let system = rustix::system::uname();
+    system.version().to_string_lossy().contains("PREEMPT_RT")
+}
+
 /// Whether this kernel compiles BPF programs. Debian builds s390x for a CPU that is too old for that.
 pub fn has_jit() -> bool {
     std::fs::read("/proc/sys/net/core/bpf_jit_enable").is_ok_and(|value| value[0] != b'0')

@@ -27,11 +27,6 @@ pub fn nanosleep(time: Duration) {
     unsafe { libc::syscall(libc::SYS_nanosleep, &raw const time, 0usize) };
 }
 
-pub fn is_realtime() -> bool {
-    let system = rustix::system::uname();
-    system.version().to_string_lossy().contains("PREEMPT_RT")
-}
-
 pub fn tid() -> u32 {
     rustix::thread::gettid().as_raw_pid().cast_unsigned()
 }

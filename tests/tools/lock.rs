@@ -13,7 +13,8 @@ use libbpf_rs::query::ProgInfoIter;
 use libbpf_rs::{MapCore, MapFlags, ObjectBuilder, Program};
 use rustix::pipe::{SpliceFlags, splice};
 
-use crate::common::{is_realtime, line_with, run, spawn, tid, tool, until_blocked_in, watching};
+use crate::common::{line_with, run, spawn, tid, tool, until_blocked_in, watching};
+use crate::support::arch::is_realtime;
 use crate::support::{guest, or_skip, pin_to, skip};
 
 const HOLD: Duration = Duration::from_millis(50);

@@ -260,6 +260,6 @@ fn every_sleep_is_seen_while_threads_contend_for_a_spinlock() {
         .filter(for_a_spinlock)
         .map(|stack| stack.state)
         .collect();
-    assert_eq!(!states.is_empty(), crate::common::is_realtime());
+    assert_eq!(!states.is_empty(), crate::support::arch::is_realtime());
     assert!(states.iter().all(|&state| state == State::Uninterruptible));
 }
