@@ -209,9 +209,15 @@ fn crate_folder(repository: &Repository, user: &str, name: &str) -> Result<PathB
 }
 
 impl Project {
+    /// A shell in its sources.
+    pub fn open(&self, repository: &Repository) -> Result<Repository> {
+        let own = sources(repository, self.name)?;
+        own.shell.change_dir((self.prepare)(&own)?);
+        Ok(own)
+    }
+
     pub fn check(&self, repository: &Repository) -> Result<()> {
-        let own = &sources(repository, self.name)?;
-        own.shell.change_dir((self.prepare)(own)?);
+        let own = &self.open(repository)?;
         own.shell.copy_file(
             own.root
                 .join("examples")

@@ -4,9 +4,11 @@
 mod bare_qemu;
 mod busy;
 mod counting;
+mod first_run;
 mod kmatrix;
 mod pool;
 mod readers;
+mod release;
 mod results;
 mod scaling;
 mod start_up;
@@ -21,10 +23,13 @@ use crate::setup::Need;
 
 type Group = fn(&Repository) -> Result<()>;
 
-const GROUPS: [(&str, Group); 11] = [
+const GROUPS: [(&str, Group); 14] = [
     ("start-up", start_up::run),
     ("pool", pool::run),
+    ("nextest", pool::nextest),
     ("changed", pool::changed),
+    ("installed", first_run::installed),
+    ("release", release::run),
     ("results", results::run),
     ("root", start_up::large_root),
     ("scaling", scaling::run),
@@ -53,7 +58,12 @@ impl Args {
         let for_browser = crate::reports::NEEDS
             .iter()
             .filter(|_| self.chooses("results"));
-        for_browser.copied().chain(for_perf).collect()
+        let for_curl = self.chooses("installed").then_some(crate::projects::CURL);
+        for_browser
+            .copied()
+            .chain(for_perf)
+            .chain(for_curl)
+            .collect()
     }
 }
 

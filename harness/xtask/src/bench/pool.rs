@@ -1,6 +1,9 @@
 //! Commands in a pool against warm starts, and a matrix in which nothing has changed.
 
-use anyhow::Result;
+use std::env::consts::ARCH;
+
+use anyhow::{Result, ensure};
+use xshell::cmd;
 
 use super::Target::{AtLeast, AtMost};
 use super::kmatrix::{Kmatrix, against};
@@ -24,6 +27,45 @@ pub fn run(repository: &Repository) -> Result<()> {
         let what = format!("fifty `run -- true` in a pool, {arch}, against fifty warm starts");
         AtLeast(8.0, "× faster").report(&what, &against(ours, theirs), theirs / ours);
     }
+    Ok(())
+}
+
+/// aya's own unit tests, each in a process of its own.
+pub fn nextest(repository: &Repository) -> Result<()> {
+    let has_nextest = repository.succeeds(&["cargo", "nextest", "--version"]);
+    ensure!(
+        has_nextest,
+        "this needs `cargo install --locked cargo-nextest`"
+    );
+    let (kmatrix, aya) = (
+        Kmatrix::new(repository)?,
+        &crate::projects::AYA.open(repository)?,
+    );
+    let program = &kmatrix.program;
+    let runner = format!(
+        "CARGO_TARGET_{}_UNKNOWN_LINUX_GNU_RUNNER",
+        ARCH.to_uppercase()
+    );
+    (aya.shell).set_var(
+        runner,
+        format!("{} run --quiet --accel tcg --", program.display()),
+    );
+    let tests = cmd!(aya, "cargo nextest list --locked --lib")
+        .quiet()
+        .read()?;
+    let words = ["nextest", "run", "--locked", "--lib"];
+    let [ours, theirs] = medians(
+        1,
+        [
+            &|| quietly(cmd!(aya, "{program} pool -- cargo {words...}")).map(drop),
+            &|| quietly(cmd!(aya, "cargo {words...}")).map(drop),
+        ],
+    )?;
+    let what = format!(
+        "aya's {} tests under nextest, with a pool against without",
+        tests.lines().count()
+    );
+    AtLeast(1.0, "× faster").report(&what, &against(ours, theirs), theirs / ours);
     Ok(())
 }
 
