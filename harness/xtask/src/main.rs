@@ -27,6 +27,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 use repository::Repository;
+use setup::Scope;
 
 /// Set-up, tests, benchmarks and releases of bpfperf and kmatrix.
 #[derive(Parser)]
@@ -76,13 +77,14 @@ fn run(Cli { yes, mut chore }: Cli) -> Result<ExitCode> {
         _ => yes,
     };
     let repository = Repository::open()?;
-    let needs = match &chore {
-        Chore::Test(args) => args.needs(),
-        Chore::Bench(args) => args.needs(),
-        Chore::Regressions(_) => regressions::NEEDS.into(),
-        _ => Vec::new(),
+    let scope = match &chore {
+        Chore::Kmatrix(words) => Scope::of(&words.arguments),
+        Chore::Test(args) => Scope::Suites(args.needs()),
+        Chore::Bench(args) => Scope::Suites(args.needs()),
+        Chore::Regressions(_) => Scope::Suites(regressions::NEEDS.into()),
+        _ => Scope::Suites(Vec::new()),
     };
-    setup::ensure(&repository, yes, &needs)?;
+    setup::ensure(&repository, yes, &scope)?;
     match chore {
         Chore::Matrix(words) => return repository.become_kmatrix(Some("matrix"), &words.arguments),
         Chore::Bisect(words) => return repository.become_kmatrix(Some("bisect"), &words.arguments),

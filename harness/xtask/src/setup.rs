@@ -1,6 +1,8 @@
 //! Finds what the host lacks and, with consent, installs it.
 
 use std::collections::BTreeSet;
+use std::env::consts::ARCH;
+use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::process::Command;
 
@@ -103,13 +105,50 @@ impl Missing {
     }
 }
 
+/// What a chore needs.
+pub enum Scope {
+    /// A command in a guest of the host's architecture.
+    HostGuest,
+    /// This repository's suites in every default cell, and these.
+    Suites(Vec<Need>),
+}
+
+impl Scope {
+    /// For kmatrix with these arguments.
+    pub fn of(arguments: &[OsString]) -> Self {
+        let words = arguments.iter().map(|word| word.to_string_lossy());
+        let own: Vec<_> = words.take_while(|word| word != "--").collect();
+        let is_command = own
+            .first()
+            .is_some_and(|word| word == "run" || word == "shell");
+        let flags = ["-a", "--arch", "--cell", "--launcher"];
+        if is_command && !(own.iter()).any(|word| flags.iter().any(|flag| word.starts_with(flag))) {
+            Self::HostGuest
+        } else {
+            Self::Suites(Vec::new())
+        }
+    }
+
+    fn has(&self, finding: &Value) -> bool {
+        let name = text(&finding["name"]);
+        matches!(self, Self::Suites(_)) || name == "mirror" || name.contains(ARCH)
+    }
+
+    fn needs(&self) -> Vec<Need> {
+        match self {
+            Self::HostGuest => Vec::new(),
+            Self::Suites(more) => [&FOR_LIBBPF[..], more].concat(),
+        }
+    }
+}
+
 /// Also builds kmatrix, which needs only Rust and a C compiler.
-pub fn ensure(repository: &Repository, yes: bool, more: &[Need]) -> Result<()> {
+pub fn ensure(repository: &Repository, yes: bool, scope: &Scope) -> Result<()> {
     use_private_toolchain(repository)?;
     let quiet = repository.kmatrix_path().exists().then_some("--quiet");
     let build = cmd!(repository, "cargo build --package kmatrix {quiet...}");
     build.quiet().run()?;
-    let mut missing = find_missing(repository, more)?;
+    let mut missing = find_missing(repository, scope)?;
     let is_component =
         |[name, ..]: &mut [String; 3]| COMPONENTS.iter().any(|own| name.starts_with(own));
     let components = missing.packages.extract_if(.., is_component);
@@ -146,7 +185,7 @@ pub fn ensure(repository: &Repository, yes: bool, more: &[Need]) -> Result<()> {
 
     add_component.iter().try_for_each(xshell::Cmd::run)?;
 
-    let still = find_missing(repository, more)?;
+    let still = find_missing(repository, scope)?;
     let names = format!("{} {}", still.names(0), still.rust_targets.join(" "));
     let names = names.trim();
     ensure!(names.is_empty(), "still missing after the set-up: {names}");
@@ -170,16 +209,16 @@ pub fn findings(repository: &Repository) -> Result<Vec<Value>> {
     Ok(list(&report["findings"]).into())
 }
 
-fn find_missing(repository: &Repository, more: &[Need]) -> Result<Missing> {
+fn find_missing(repository: &Repository, scope: &Scope) -> Result<Missing> {
     let mut missing = Missing::default();
     for finding in findings(repository)? {
         match serde_json::from_value(finding["packages"].clone()) {
-            _ if finding["is_present"] == true => {}
+            _ if finding["is_present"] == true || !scope.has(&finding) => {}
             Ok(packages) => missing.packages.push(packages),
             Err(_) => missing.rust_targets.push(text(&finding["name"]).into()),
         }
     }
-    for Need(probe, packages) in FOR_LIBBPF.iter().chain(more) {
+    for Need(probe, packages) in scope.needs() {
         if !repository.succeeds(probe) {
             missing.packages.push(packages.map(String::from));
         }
@@ -268,6 +307,34 @@ mod tests {
         ] {
             assert_eq!(family(text), expected, "{text}");
         }
+    }
+
+    #[test]
+    fn only_a_command_in_a_plain_guest_needs_no_compilers() {
+        for (words, is_plain) in [
+            ("run --topology equal,hole -- ls -a", true),
+            ("shell", true),
+            ("run --arch=aarch64 -- true", false),
+            ("run --launcher virtme-ng -- true", false),
+            ("hunt --suite counting", false),
+        ] {
+            let scope = Scope::of(&words.split(' ').map(Into::into).collect::<Vec<_>>());
+            let has = |name: &str| scope.has(&serde_json::json!({ "name": name }));
+            assert!(has("mirror") && has(&format!("{ARCH}-unknown-linux-gnu")));
+            assert_eq!([!has("clang"), scope.needs().is_empty()], [is_plain; 2]);
+        }
+    }
+
+    #[test]
+    fn what_xtask_and_kmatrix_share_is_compiled_once() {
+        let shell = xshell::Shell::new().unwrap();
+        let [ours, theirs] = ["xtask", "kmatrix"].map(|package| {
+            let tree = cmd!(shell, "cargo tree --locked --package={package} --edges=no-dev --prefix=none --no-dedupe '--format={p} {f}'");
+            tree.read().unwrap()
+        });
+        let mut own: Vec<_> = ours.lines().filter(|line| !line.starts_with('x')).collect();
+        own.retain(|line| !theirs.lines().any(|other| other == *line));
+        assert_eq!(own, [""; 0]);
     }
 
     /// Real apt, on a made-up host where the wanted package conflicts with an installed one.

@@ -9,10 +9,11 @@ mod proxy;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 pub use apt::{Apt, packages as apt_packages};
-use kmatrix_model::lock::{Lock, PackageRequest, Pin};
+use kmatrix_model::lock::{Lock, PackageRequest, Pin, PinnedFile};
 use kmatrix_model::spec::RunSpec;
 use kmatrix_model::usage;
 use mirror::Mirrors;
@@ -23,6 +24,8 @@ use crate::host::download::{self, Place, Wanted};
 use crate::store::cache::{self, DOWNLOAD, Entry, Kind};
 use crate::store::files::{lock, read_yaml, replace_file};
 
+/// Most packages are small, so that their time is that of asking for them.
+const CONNECTIONS: usize = 4;
 const GONE: &str = "Pinned files leave mirrors in time. Add a snapshot archive with --mirror \
     (`{timestamp}` in it stands for the lock's date), bring the file with `kmatrix cache import`, \
     or pin a newer one with `kmatrix lock --update`";
@@ -126,7 +129,7 @@ impl<'a> Archive<'a> {
 
     /// The pin's files, each at [`DOWNLOAD`] in its entry.
     pub fn fetch(&self, pin: &Pin) -> Result<Vec<Entry>> {
-        let files = pin.files.iter().map(|file| {
+        let fetch = |file: &PinnedFile| {
             let wanted = Wanted {
                 name: &file.path,
                 sha256: &file.sha256,
@@ -142,8 +145,16 @@ impl<'a> Archive<'a> {
                 let urls = self.mirrors.urls(&pin.date, &file.path)?;
                 Ok(urls.into_iter().map(place).collect())
             })
+        };
+        // Otherwise a mirror that is down would be waited for once for each file.
+        let has_failed = AtomicBool::new(false);
+        let files = (self.host).in_parallel(CONNECTIONS, pin.files.iter().collect(), |file| {
+            let fetched = (!has_failed.load(Ordering::Relaxed)).then(|| fetch(file))?;
+            has_failed.fetch_or(fetched.is_err(), Ordering::Relaxed);
+            Some(fetched)
         });
-        files.collect()
+        self.host.cancel.check()?;
+        files.into_iter().flatten().collect()
     }
 
     /// The packages unpacked as one root file system, without their documentation.
