@@ -145,13 +145,13 @@ fn supervise(ground: &Ground, hunt: &mut Hunt, journal: &mut Journal) -> Result<
                 Next::Refused(problem) => return Ok(Some(problem)),
             };
             let may_end = phase == Phase::Search && !hunt.findings.tried.is_empty();
-            let is_late = || earlier + started.elapsed() >= ground.chase.budget;
-            if phase == Phase::Search && is_late() && hunt.end_samples() {
+            let (spent, budget) = (|| earlier + started.elapsed(), ground.chase.budget);
+            if phase == Phase::Search && spent() >= budget / 2 && hunt.end_samples() {
                 continue;
             }
             let (probe, trial) = loop {
                 host.cancel.check()?;
-                if may_end && is_late() {
+                if may_end && spent() >= budget {
                     return Ok(None);
                 }
                 for probe in &wanted {
@@ -179,7 +179,7 @@ fn supervise(ground: &Ground, hunt: &mut Hunt, journal: &mut Journal) -> Result<
                 skipped: trial.skipped.as_deref(),
             });
             running.remove(&probe);
-            journal.add(&probe, &trial, earlier + started.elapsed())?;
+            journal.add(&probe, &trial, spent())?;
             hunt.record(probe, trial);
         };
         let ended = follow();
