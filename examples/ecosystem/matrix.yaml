@@ -27,10 +27,20 @@ suites:
   bcc: { pytest: { paths: [checks/test_bcc.py] }, packages: [python3-bpfcc], timeout: 10m }
   crates: { cargo: { test: crates, libraries: [libelf-dev, zlib1g-dev] } }
   cilium: { go: { packages: [.] } }
+  # Debian 13's and 12's own versions, for the architectures on which those above were not to be had.
+  perf-13: { <<: *script, list: [./check.sh, perf], command: [./check.sh, perf, "{test}"], packages: [linux-perf] }
+  perf-12: { <<: *script, list: [./check.sh, perf], command: [./check.sh, perf, "{test}"], packages: [bookworm/linux-perf] }
+  bpftrace-12: { <<: *script, list: [printf, 'count\ninterval'], command: [./check.sh, bpftrace, "{test}"], packages: [bookworm/bpftrace] }
+  libbpf-tools-12: { <<: *script, list: [printf, 'opensnoop\nsyscount'], command: [./check.sh, libbpf-tools, "{test}"], packages: [bookworm/libbpf-tools, bookworm/auditd] }
+  bpftool-12: { <<: *script, list: [./check.sh, bpftool], command: [./check.sh, bpftool, "{test}"], packages: [bookworm/bpftool] }
+  trace-cmd-12: { <<: *script, list: [./check.sh, trace-cmd], command: [./check.sh, trace-cmd, "{test}"], packages: [bookworm/trace-cmd] }
+  rt-tests-12: { <<: *script, list: [./check.sh, rt-tests], command: [./check.sh, rt-tests, "{test}"], packages: [bookworm/rt-tests] }
 
 guests:
   - { suites: [bcc], headers: true }
   - { memory: 1G }
+  # These are about the tools. Without the JIT they would all meet the kernel's fault that `bpftrace` shows.
+  - { arches: [riscv64], suites: [crates, bcc, bpftool], sysctls: { net.core.bpf_jit_enable: 1 } }
 
 profiles:
   # The smallest machine for each fault, and its control.
@@ -53,6 +63,11 @@ profiles:
     - { kernels: ["6.12"], arches: [x86_64], topologies: [cpus-1024, cpus-1025], suites: [cyclictest] }
     - { kernels: ["6.12"], arches: [s390x, ppc64le, riscv64], topologies: [online-gap], suites: [cilium] }
     - { kernels: ["6.12"], arches: [riscv64], topologies: [equal], suites: [bpftrace] }
+  architectures:
+    - { kernels: ["6.12"], arches: [s390x, ppc64le], topologies: [online-gap], suites: [perf-12, bpftrace-12, bpftool-12, trace-cmd-12, rt-tests-12, crates] }
+    - { kernels: ["6.12"], arches: [ppc64le], topologies: [online-gap], suites: [libbpf-tools-12] }
+    - { kernels: ["6.12"], arches: [ppc64le], topologies: [equal], suites: [bpftrace-12] }
+    - { kernels: ["6.12"], arches: [riscv64], topologies: [online-gap], suites: [perf-13, bpftool, trace-cmd, rt-tests, crates, bcc] }
 
 allow_splats:
   - { topologies: [possible-gap], pattern: "pc : perf_event_alloc", reason: "perf_event_open reads the data of a CPU that is not possible" }
@@ -61,13 +76,13 @@ allow_splats:
 expect:
   - { tests: "libbpf-tools::profile_of_a_process_that_ended", outcome: xfail, reason: it looks up names in a table that it could not load }
   - { tests: "perf-bpf::program_exactly", outcome: xfail, reason: the first run on each CPU is dropped }
-  - { topologies: [online-gap], tests: "perf::stat_user_time", outcome: xfail, reason: a CPU's id is taken for its line in /proc/stat }
-  - { topologies: [online-gap], tests: "perf::timechart_topology", outcome: xfail, reason: ids are held below the count of online CPUs }
+  - { topologies: [online-gap], tests: ["perf::stat_user_time", "perf-13::stat_user_time"], outcome: xfail, reason: a CPU's id is taken for its line in /proc/stat }
+  - { topologies: [online-gap], tests: ["perf::timechart_topology", "perf-1?::timechart_topology"], outcome: xfail, reason: ids are held below the count of online CPUs }
   - { topologies: [online-gap], tests: "perf-bpf::program_on_each_cpu", outcome: xfail, reason: the event array is sized by the count of CPUs in use }
   - { topologies: [online-gap], tests: "perf-bpf::trace_paths", outcome: xfail, reason: an array in the order of the online CPUs is indexed by id }
-  - { topologies: [online-gap], tests: "rt-tests::signaltest", outcome: xfail, reason: ids are held below the count of online CPUs }
-  - { topologies: [online-gap], tests: "rt-tests::pi_stress", outcome: xfail, reason: it takes the online CPUs to be the first ones }
-  - { topologies: [online-gap, spare-one], tests: "rt-tests::ptsematest", outcome: xfail, reason: it binds a thread to every possible CPU }
+  - { topologies: [online-gap], tests: "rt-tests*::signaltest", outcome: xfail, reason: ids are held below the count of online CPUs }
+  - { topologies: [online-gap], tests: "rt-tests*::pi_stress", outcome: xfail, reason: it takes the online CPUs to be the first ones }
+  - { topologies: [online-gap, spare-one], tests: "rt-tests*::ptsematest", outcome: xfail, reason: it binds a thread to every possible CPU }
   - { topologies: [online-gap], tests: "cilium::TestPerfBuffer", outcome: xfail, reason: a buffer's position is taken for its CPU }
   - { topologies: [cpuless], tests: "perf::record_threads_by_node", outcome: xfail, reason: a node without CPUs gives an empty mask }
   - { topologies: [cpus-129], tests: "libbpf-tools::profile", outcome: xfail, reason: its array holds 128 possible CPUs }
@@ -85,3 +100,6 @@ expect:
     reason: it names CPU 0 where any CPU would do
   - { kernels: ["6.1"], tests: "perf-bpf::trace_paths", outcome: xfail, reason: this kernel's verifier refuses perf's program }
   - { arches: [riscv64], tests: "bpftrace::count", outcome: xfail, reason: without its JIT the kernel gives 0 for every CPU }
+  - { topologies: [online-gap], tests: "bpftrace-12::count", outcome: xfail, reason: the event array is sized by the count of online CPUs }
+  - { tests: "perf-12::stat_user_time", outcome: xfail, reason: this version has only the workload's whole time }
+  - { arches: [s390x], tests: "perf-12::record_threads_by_node", outcome: xfail, reason: this kernel shows no NUMA nodes }

@@ -1,14 +1,17 @@
 # shellcheck shell=bash
 
+# Debian 12 has them without the suffix.
+tool() { command -v "$1-libbpf" || echo "$1"; }
+
 check_syscount() {
-  start Tracing syscount-libbpf -T 500
+  start Tracing "$(tool syscount)" -T 500
   kmatrix-workload
   stop
   same calls "$TOTAL" "$(awk '$1 == "getsid" { print $2 }' out)"
 }
 
 check_opensnoop() {
-  start PID opensnoop-libbpf -n kmatrix-workloa
+  start PID "$(tool opensnoop)" -n kmatrix-workloa
   kmatrix-workload --open /marker 1
   sleep 1
   stop

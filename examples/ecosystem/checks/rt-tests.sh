@@ -8,7 +8,8 @@ binds_to_each_cpu() {
   bound=$(cat /proc/$!/task/*/status | grep -P '^Cpus_allowed_list:\t\d+$' | numbers)
   kill $!
   wait $! || true
-  same complaints "" "$(grep -iE 'could not|fail|bug' out)"
+  # A kernel without CPU idle states lacks that device.
+  same complaints "" "$(grep -iE 'could not|fail|bug' out | grep -v cpu_dma_latency)"
   same "the threads' CPUs" "$CPUS" "$bound"
 }
 

@@ -29,11 +29,23 @@ pub const NEEDS: &[Need] = &[
 const PERF: &str =
     "BUILD_BPF_SKEL=1 WERROR=0 NO_JEVENTS=1 NO_LIBPYTHON=1 NO_LIBLLVM=1 NO_SHELLCHECK=1 NO_RUST=1";
 
-pub fn check(repository: &Repository) -> Result<()> {
-    let own = &projects::sources(repository, "ecosystem")?;
-    let (shell, sources) = (&own.shell, own.shell.current_dir());
+/// A shell in the folder that has the copy, beside the sources that are pinned under `name`.
+fn copy(repository: &Repository, name: &str) -> Result<Repository> {
+    let own = projects::sources(repository, name)?;
     let example = own.root.join("examples/ecosystem");
     cmd!(own, "cp -rT {example} example").run()?;
+    Ok(own)
+}
+
+pub fn check_architectures(repository: &Repository) -> Result<()> {
+    let own = copy(repository, "ecosystem-architectures")?;
+    own.shell.change_dir("example");
+    Ok(cmd!(own, "kmatrix matrix --profile architectures").run()?)
+}
+
+pub fn check(repository: &Repository) -> Result<()> {
+    let own = &copy(repository, "ecosystem")?;
+    let (shell, sources) = (&own.shell, own.shell.current_dir());
     if !shell.path_exists("example/built/perf-bpf/perf") {
         cmd!(own, "tar -xf usr/src/linux-source-7.3.tar.xz").run()?;
         let jobs = format!("-j{}", std::thread::available_parallelism()?);

@@ -17,7 +17,7 @@ pub struct Args {
     /// Also the slow checks: every cell, older perfs, installs, a built kernel, all regressions
     #[arg(long)]
     full: bool,
-    /// Only the steps with these names, slow or not; `hosts`, `hunts` and `projects` are all of their kind
+    /// Only the steps with these names, slow or not; `ecosystem`, `hosts`, `hunts` and `projects` are all of their kind
     #[arg(value_parser = STEPS.iter().map(|step| step.name).chain(["hosts", "projects"]).collect::<Vec<_>>())]
     steps: Vec<String>,
 }
@@ -124,6 +124,11 @@ const STEPS: &[Step] = &[
         projects::KSELFTEST.check(own)
     }),
     slow("ecosystem", ecosystem::NEEDS, ecosystem::check),
+    slow(
+        "ecosystem-architectures",
+        &[S390X, PPC64LE, RISCV64],
+        ecosystem::check_architectures,
+    ),
     slow("installs", root::NEEDS, dist::check_installs),
     slow("proxy", root::NEEDS, proxy::check),
     slow("hosts-11", root::NEEDS, |own| hosts::DEBIAN_11.check(own)),
