@@ -100,6 +100,12 @@ pub fn run(args: &HuntArgs) -> Result<u8> {
     let on_event = |event: Event| {
         let seconds = started.elapsed().as_secs();
         match event {
+            // Mostly the suite is too small for a sample. The whole trial tells any other reason.
+            Event::Tried {
+                is_sample: true,
+                skipped: Some(_),
+                ..
+            } => {}
             Event::Tried {
                 phase,
                 machine,

@@ -146,8 +146,13 @@ impl Probe {
 
 impl Failure {
     fn is_like(&self, other: &Self) -> bool {
-        (&self.test, self.outcome) == (&other.test, other.outcome)
-            && signature(&self.reason) == signature(&other.reason)
+        let [own, theirs] = [self, other].map(|failure| signature(&failure.reason));
+        // A machine on the way may have an `expect` entry, whose reason is put around the test's.
+        let is_alike = match (self.outcome, other.outcome) {
+            (Outcome::Xfail, Outcome::Fail) => own.contains(&theirs),
+            (outcome, other) => outcome == other && own == theirs,
+        };
+        self.test == other.test && is_alike
     }
 }
 

@@ -304,3 +304,34 @@ fn a_common_cause_is_shrunk_without_the_machines_on_the_way() {
     });
     assert_eq!(findings.found[0].conditions, ["online has a hole"]);
 }
+
+#[test]
+fn a_machine_on_which_the_failure_is_expected_can_be_the_smallest() {
+    let first = Manner {
+        first: true,
+        ..Manner::default()
+    };
+    let mut hunt = Hunt::new(space(1), first).unwrap();
+    while let Next::Try(_, mut probes) = hunt.advance(1) {
+        let probe = probes.remove(0);
+        let cpus = &probe.machine.cpus;
+        let (outcome, reason) = match cpus.possible.len() {
+            3 => (Outcome::Xfail, "it is known (lost 1)"),
+            _ => (Outcome::Fail, "lost 2"),
+        };
+        let failure = cpus.online.has_hole().then(|| Failure {
+            test: TestId::default(),
+            outcome,
+            reason: reason.into(),
+        });
+        let trial = Trial {
+            failures: Vec::from_iter(failure),
+            ..Trial::default()
+        };
+        hunt.record(probe, trial);
+    }
+    assert_eq!(
+        summary(&hunt.findings),
+        ["online has a hole | new/x86_64 with CPUs 0,2 of 0-2 | new/x86_64 with CPUs 0-1 of 0-2"]
+    );
+}
