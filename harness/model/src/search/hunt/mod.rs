@@ -3,6 +3,7 @@
 //! They follow from the seed and from the trials' results alone, whatever order those arrive in. A
 //! step that lacks a result guesses it, to learn which trials could run meanwhile, and is made again later.
 
+mod explain;
 mod shrink;
 mod space;
 #[cfg(test)]
@@ -11,13 +12,11 @@ mod tests;
 use std::collections::{BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
-use shrink::{Condition, Seen, Shrinker};
+use shrink::Condition;
 pub use space::{LAYOUTS, Machine, Space};
 
 use crate::spec::SAMPLE_STEP;
 use crate::verdict::{Outcome, signature};
-
-const CONTROL_FAILS: &str = "the control then did not pass either";
 
 /// A suite, with one of its tests or with none for all of it.
 pub type TestId = (String, Option<String>);
@@ -324,165 +323,6 @@ impl<'a> Hunt<'a> {
             .filter(|own| !self.trials.contains_key(own))
             .take(width)
             .collect()
-    }
-
-    /// Settles at least one pending failure or one finding, or returns the trials that this takes.
-    fn explain(&mut self) -> Result<(), Vec<Probe>> {
-        let machine = self.last.machine.clone();
-        let Some(finding) = self.findings.found.get(self.consulted) else {
-            return self.examine(&machine);
-        };
-        let is_alike = |own: &Failure| own.outcome == finding.failure.outcome;
-        if self.conditions[self.consulted]
-            .iter()
-            .all(|own| own.holds(&machine))
-        {
-            let mut explained = finding.tests.clone();
-            let others = self
-                .pending
-                .iter()
-                .filter(|own| is_alike(own))
-                .map(|own| own.test.clone());
-            let probe = Probe {
-                tests: &others.collect() - &explained,
-                sample: None,
-                ..finding.smallest.clone()
-            };
-            if !probe.tests.is_empty() {
-                let trial = self.trials.get(&probe).ok_or_else(|| vec![probe.clone()])?;
-                explained.extend(
-                    self.failures(trial)
-                        .into_iter()
-                        .filter(is_alike)
-                        .map(|own| own.test),
-                );
-            }
-            // The same test may fail here for a reason of its own.
-            let is_other =
-                |own: &Failure| own.test == finding.failure.test && !own.is_like(&finding.failure);
-            self.pending
-                .retain(|own| !is_alike(own) || !explained.contains(&own.test) || is_other(own));
-            self.findings.found[self.consulted].tests = explained;
-        }
-        self.consulted += 1;
-        Ok(())
-    }
-
-    /// Confirms and shrinks the first pending failure.
-    fn examine(&mut self, machine: &Machine) -> Result<(), Vec<Probe>> {
-        let (failure, mut wanted) = (self.pending[0].clone(), Vec::new());
-        let mut see = |probe: Probe, guess: Seen| {
-            let Some(trial) = self.trials.get(&probe) else {
-                wanted.push(probe);
-                return guess;
-            };
-            let failures = self.failures(trial);
-            if failures.iter().any(|own| own.is_like(&failure)) {
-                Seen::Fails
-            } else if trial.skipped.is_some() || failures.iter().any(|own| own.test == failure.test)
-            {
-                Seen::Other
-            } else {
-                Seen::Passes
-            }
-        };
-        let conclusion = self.conclude(machine, &failure, &mut see);
-        if !wanted.is_empty() {
-            return Err(wanted);
-        }
-        self.pending.remove(0);
-        match conclusion {
-            Ok((finding, conditions)) => {
-                let found = &mut self.findings.found;
-                let is_same = |own: &&mut Finding| {
-                    own.smallest.machine == finding.smallest.machine
-                        && own.failure.outcome == failure.outcome
-                };
-                if let Some(same) = found.iter_mut().find(is_same) {
-                    same.tests.insert(failure.test);
-                } else {
-                    found.push(finding);
-                    self.conditions.push(conditions);
-                }
-            }
-            // The control's own sample had other tests.
-            Err(CONTROL_FAILS)
-                if self.last.sample.is_some() && self.fails_on_control(&failure.test) =>
-            {
-                self.findings.set_aside.push(failure);
-            }
-            Err(why) => self.findings.dismissed.push(Visit {
-                machine: machine.clone(),
-                remark: Some(format!("{}; {why}", failure.describe())),
-            }),
-        }
-        Ok(())
-    }
-
-    fn fails_on_control(&self, test: &TestId) -> bool {
-        let alone = Probe {
-            tests: [test.clone()].into(),
-            ..Probe::of(self.control(), None, 2)
-        };
-        let mut failures = self
-            .trials
-            .get(&alone)
-            .into_iter()
-            .flat_map(|own| &own.failures);
-        test.1.is_some() && failures.any(|own| own.test == *test)
-    }
-
-    /// `see` takes a probe, and what to assume if it has not run.
-    fn conclude(
-        &self,
-        machine: &Machine,
-        failure: &Failure,
-        see: &mut dyn FnMut(Probe, Seen) -> Seen,
-    ) -> Result<(Finding, Vec<Condition>), &'static str> {
-        let on = |machine: &Machine, tests: &BTreeSet<TestId>, round| Probe {
-            machine: machine.clone(),
-            tests: tests.clone(),
-            sample: None,
-            round,
-        };
-        // A test may fail only after the others. A sample leaves such a failure to the whole suite.
-        let together = self.last.sample.is_none().then(BTreeSet::new);
-        let tests = std::iter::once(BTreeSet::from([failure.test.clone()]))
-            .chain(together)
-            .find(|tests| see(on(machine, tests, 1), Seen::Fails) == Seen::Fails)
-            .ok_or("it did not fail so again")?;
-        if see(on(self.control(), &tests, 2), Seen::Passes) != Seen::Passes {
-            return Err(CONTROL_FAILS);
-        }
-        let shrinker = Shrinker {
-            control: self.control(),
-            is_layout_fixed: self.space.is_layout_fixed,
-            can_be: self.space.can_be,
-            try_on: &mut |own| {
-                see(
-                    on(own, &tests, if own == self.control() { 2 } else { 1 }),
-                    Seen::Passes,
-                )
-            },
-        };
-        let shrunk = shrinker.shrink(machine.clone());
-        let nearest = shrunk.nearest.as_ref().unwrap_or(self.control());
-        let (mut smallest, mut nearest) = (on(&shrunk.smallest, &tests, 2), on(nearest, &tests, 2));
-        let mut conditions = shrunk.conditions;
-        // One stray result on the way would have led it astray.
-        let again = [(&smallest, Seen::Fails), (&nearest, Seen::Passes)];
-        if again.map(|(probe, hoped)| see(probe.clone(), hoped) == hoped) != [true; 2] {
-            (smallest, nearest) = (on(machine, &tests, 1), on(self.control(), &tests, 2));
-            conditions.clear();
-        }
-        let finding = Finding {
-            failure: failure.clone(),
-            tests: [failure.test.clone()].into(),
-            smallest,
-            nearest,
-            conditions: conditions.iter().map(|own| own.words.clone()).collect(),
-        };
-        Ok((finding, conditions))
     }
 }
 
