@@ -6,7 +6,7 @@ pub mod mirror;
 pub mod program;
 mod proxy;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, hash_map};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,10 +14,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result};
 pub use apt::{Apt, packages as apt_packages};
 use kmatrix_model::lock::{Lock, PackageRequest, Pin, PinnedFile};
+use kmatrix_model::secret::Url;
 use kmatrix_model::spec::RunSpec;
 use kmatrix_model::usage;
 use mirror::Mirrors;
 use proxy::Proxies;
+use reqwest::blocking::Client;
 
 use crate::host::Host;
 use crate::host::download::{self, Place, Wanted};
@@ -35,6 +37,8 @@ pub struct Archive<'a> {
     host: Host<'a>,
     mirrors: Mirrors<'a>,
     proxies: Proxies<'a>,
+    /// By proxy. They keep their connections, which take longer to make than most packages to fetch.
+    clients: Mutex<HashMap<Option<String>, Client>>,
     project_lock: Option<PathBuf>,
     project_packages: BTreeSet<PackageRequest>,
     is_locked: bool,
@@ -56,6 +60,7 @@ impl<'a> Archive<'a> {
             host,
             mirrors: Mirrors::new(host.environment),
             proxies: Proxies::new(host.environment),
+            clients: Mutex::default(),
             project_lock: spec.project.lock.clone(),
             project_packages: spec.project_packages.clone(),
             is_locked: spec.is_locked,
@@ -127,6 +132,19 @@ impl<'a> Archive<'a> {
         pin.with_context(|| format!("pinning {request}"))
     }
 
+    fn place(&self, url: Url) -> Result<Place> {
+        let proxy = self.proxies.to(&url);
+        let client = match lock(&self.clients).entry(proxy.as_ref().map(|own| own.expose().into()))
+        {
+            hash_map::Entry::Occupied(known) => known.get().clone(),
+            hash_map::Entry::Vacant(new) => new.insert(download::client(self.host, proxy)?).clone(),
+        };
+        Ok(Place {
+            client: Some(client),
+            ..Place::at(url)
+        })
+    }
+
     /// The pin's files, each at [`DOWNLOAD`] in its entry.
     pub fn fetch(&self, pin: &Pin) -> Result<Vec<Entry>> {
         let fetch = |file: &PinnedFile| {
@@ -137,13 +155,9 @@ impl<'a> Archive<'a> {
                 most: file.size,
                 advice: GONE,
             };
-            let place = |url| Place {
-                proxy: self.proxies.to(&url),
-                ..Place::at(url)
-            };
             download::fetch(self.host, &wanted, || {
                 let urls = self.mirrors.urls(&pin.date, &file.path)?;
-                Ok(urls.into_iter().map(place).collect())
+                urls.into_iter().map(|url| self.place(url)).collect()
             })
         };
         // Otherwise a mirror that is down would be waited for once for each file.

@@ -49,8 +49,8 @@ pub struct Wanted<'a> {
 /// Where a file may be had.
 pub struct Place {
     pub url: Url,
-    /// Without one, the usual variables apply.
-    pub proxy: Option<Url>,
+    /// Without one a new client is made, to which the usual proxy variables apply.
+    pub client: Option<Client>,
     pub headers: Vec<(HeaderName, Secret)>,
 }
 
@@ -58,7 +58,7 @@ impl Place {
     pub fn at(url: Url) -> Self {
         Self {
             url,
-            proxy: None,
+            client: None,
             headers: Vec::new(),
         }
     }
@@ -113,7 +113,8 @@ pub fn fetch(
         transfer.tell(0, size, false);
         let mut reasons = Vec::new();
         for place in &places {
-            match transfer.retrying(&client(host, place.proxy.clone())?, place)? {
+            let client = (place.client.clone()).map_or_else(|| client(host, None), Ok)?;
+            match transfer.retrying(&client, place)? {
                 Ok(()) => return Ok(()),
                 Err(reason) => reasons.push(format!("  {}: {reason}", place.url)),
             }

@@ -51,7 +51,8 @@ fn first_verdict(repository: &Repository, old: &Checkout, scratch: &Path) -> Res
     let new = Checkout::new(repository, "HEAD", scratch)?;
     let ours = "kmatrix --yes run --topology equal,hole -- true";
     let theirs = "matrix --yes --cell 6.12/aarch64/hole --suite counting";
-    let run = |own: &Checkout, line: &str| own.xtask(repository, &Vec::from_iter(line.split(' ')));
+    let run =
+        |own: &Checkout, line: &str| own.xtask(repository, &line.split(' ').collect::<Vec<_>>());
     let [ours, theirs] = medians(1, [&|| run(&new, ours), &|| run(old, theirs)])?;
     let what = format!("the first verdict from a fresh clone, against one cell at {RELEASE}");
     AtMost(0.5, "×").report(&what, &against(ours, theirs), ours / theirs);
