@@ -15,6 +15,9 @@ const RELEASE: &str = "93fa8a8";
 /// These have nearly every test of that release's default profile, whose other cells repeat them.
 const CELLS: [&str; 4] = ["--kernel", "6.12", "--topology", "hole"];
 
+/// A test that has since got a second case, and the case that it was.
+const RENAMED: (&str, &str) = ("losses_add_up", "losses_add_up::case_1_within_reach");
+
 /// A commit's files, with nothing built and an empty cache.
 struct Checkout(PathBuf);
 
@@ -77,6 +80,7 @@ fn matrix(repository: &Repository, old: &Checkout, scratch: &Path) -> Result<()>
     let old_out = old.0.join("kmatrix-results");
     // So `--failed` runs today's tests of those names, and none of the newer ones.
     let passed = shell.read_file(old_out.join("results.json"))?;
+    let passed = passed.replace(RENAMED.0, RENAMED.1);
     shell.write_file(
         out.join("results.json"),
         passed.replace("\"pass\"", "\"fail\""),
