@@ -253,7 +253,7 @@ fn a_sample_finds_the_first_fault_before_any_whole_suite_runs() {
     let findings = hunt_so(first, space(1), 30, 2, |probe| {
         assert!(probe.sample.is_some() || probe.tests.len() == 1);
         let has_hole = probe.machine.cpus.possible.has_hole();
-        Vec::from_iter(["s1", "s2"].into_iter().filter(|_| has_hole))
+        ["s1", "s2"].into_iter().filter(|_| has_hole).collect()
     });
     assert_eq!(
         summary(&findings),
