@@ -160,15 +160,21 @@ impl<'a> Archive<'a> {
                 urls.into_iter().map(|url| self.place(url)).collect()
             })
         };
-        // Otherwise a mirror that is down would be waited for once for each file.
+        // A mirror that is down is asked for one file only, and one that goes down for few more.
+        let mut rest = pin.files.iter();
+        let first = rest.next().map(fetch).transpose()?;
         let has_failed = AtomicBool::new(false);
-        let files = (self.host).in_parallel(CONNECTIONS, pin.files.iter().collect(), |file| {
+        let files = (self.host).in_parallel(CONNECTIONS, rest.collect(), |file| {
             let fetched = (!has_failed.load(Ordering::Relaxed)).then(|| fetch(file))?;
             has_failed.fetch_or(fetched.is_err(), Ordering::Relaxed);
             Some(fetched)
         });
         self.host.cancel.check()?;
-        files.into_iter().flatten().collect()
+        first
+            .map(Ok)
+            .into_iter()
+            .chain(files.into_iter().flatten())
+            .collect()
     }
 
     /// The packages unpacked as one root file system, without their documentation.
