@@ -1,5 +1,6 @@
 //! Builds a Python extension with maturin for a guest, and unpacks the wheel.
 
+use std::fs::File;
 use std::path::Path;
 
 use anyhow::Context;
@@ -7,8 +8,7 @@ use kmatrix_model::arch::Arch;
 use kmatrix_model::lock::PackageRequest;
 
 use super::{Builder, Failure};
-use crate::host::tools::Tool;
-use crate::host::{output_of, stdout_of};
+use crate::host::stdout_of;
 use crate::store::cache::{Entry, Kind};
 use crate::store::files::sha256_of;
 use crate::toolchain::link::{self, Linking};
@@ -63,8 +63,6 @@ pub fn build(builder: &Builder, package: &Path, libraries: &[String]) -> Result<
     let wheel = made.context("maturin made no wheel")?.path();
     let key = format!("wheel-{}", &sha256_of(&wheel)?[..32]);
     Ok(host.cache.entry(Kind::Tool, &key, |folder| {
-        let python = Tool::Python.require(host.environment)?;
-        let unzip = duct::cmd!(python, "-Im", "zipfile", "-e", &wheel, folder.join("site"));
-        output_of("Python's zipfile", &unzip).map(drop)
+        Ok(zip::ZipArchive::new(File::open(&wheel)?)?.extract(folder.join("site"))?)
     })?)
 }
