@@ -41,7 +41,7 @@ fn emulated(command: Cmd) -> Cmd {
     command.env("KMATRIX_ACCEL", "tcg")
 }
 
-/// The release's set-up installs QEMU and a cross compiler, if the host lacks them.
+/// The release needs the host's QEMU and a cross compiler. Its set-up fails with the command that installs them.
 pub fn run(repository: &Repository) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let old = Checkout::new(repository, RELEASE, scratch.path())?;
@@ -52,8 +52,8 @@ pub fn run(repository: &Repository) -> Result<()> {
 /// Each README's first command for a few cells.
 fn first_verdict(repository: &Repository, old: &Checkout, scratch: &Path) -> Result<()> {
     let new = Checkout::new(repository, "HEAD", scratch)?;
-    let ours = "kmatrix --yes run --topology equal,hole -- true";
-    let theirs = "matrix --yes --cell 6.12/aarch64/hole --suite counting";
+    let ours = "kmatrix run --topology equal,hole -- true";
+    let theirs = "matrix --cell 6.12/aarch64/hole --suite counting";
     let run =
         |own: &Checkout, line: &str| own.xtask(repository, &line.split(' ').collect::<Vec<_>>());
     let [ours, theirs] = medians(1, [&|| run(&new, ours), &|| run(old, theirs)])?;
