@@ -30,12 +30,8 @@ pub fn bpfperf_in(folder: &TempDir, arguments: &str) -> Command {
 
 #[inline(never)]
 fn spin_in_user_space() {
-    let mut left = hint::black_box(1_000_000u32);
-    while left > 0 {
-        left -= 1;
-        // An optimiser would remove the loop; without one, this would be a call.
-        #[cfg(not(debug_assertions))]
-        hint::black_box(left);
+    for round in 0..1_000_000u32 {
+        hint::black_box(round);
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 
 use object::elf::{self, FileHeader32, FileHeader64};
@@ -61,9 +62,9 @@ impl Elf {
 
     pub(super) fn read(file: &File, debug: Option<&File>) -> Option<Self> {
         let mut elf = Self::read_headers(file)?;
-        for data in [file].into_iter().chain(debug).map(ReadCache::new) {
-            elf.add_sections::<FileHeader64<Endianness>>(&data)
-                .or_else(|| elf.add_sections::<FileHeader32<Endianness>>(&data));
+        for file in [file].into_iter().chain(debug) {
+            elf.add_sections::<FileHeader64<Endianness>>(file)
+                .or_else(|| elf.add_sections::<FileHeader32<Endianness>>(file));
         }
         elf.functions.sort_by_key(|function| function.start);
         elf.labels.sort_by_key(|label| label.start);
@@ -91,16 +92,14 @@ impl Elf {
         Some(elf)
     }
 
-    fn add_sections<H: FileHeader<Endian = Endianness>>(
-        &mut self,
-        data: Data<'_, '_>,
-    ) -> Option<()> {
+    fn add_sections<H: FileHeader<Endian = Endianness>>(&mut self, file: &File) -> Option<()> {
+        let data = &ReadCache::new(file);
         let header = H::parse(data).ok()?;
         let endian = header.endian().ok()?;
         let sections = header.sections(endian, data).ok()?;
         let content = |name: &str| -> Option<(u64, Bytes)> {
             let (_, section) = sections.section_by_name(endian, name.as_bytes())?;
-            let bytes = section.data(endian, data).ok().filter(|b| !b.is_empty())?;
+            let bytes = read_part(file, section.file_range(endian)).filter(|b| !b.is_empty())?;
             Some((section.sh_addr(endian).into(), bytes.into()))
         };
         if self.unwind.is_none() {
@@ -129,7 +128,7 @@ impl Elf {
             };
             self.has_symtab |= kind == elf::SHT_SYMTAB;
             let base = self.names.len();
-            (self.names).extend_from_slice(strings.data(endian, data).ok()?);
+            (self.names).append(&mut read_part(file, strings.file_range(endian))?);
             for symbol in table.iter().filter(|symbol| !symbol.is_undefined(endian)) {
                 let name = base + symbol.st_name(endian) as usize;
                 let is_function = matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC);
@@ -248,6 +247,15 @@ impl Elf {
             .as_ref()?
             .return_address(self.address_of(offset)?)
     }
+}
+
+/// For sections of megabytes. `ReadCache` would keep a second copy, and is slow when unoptimised.
+fn read_part(file: &File, place: Option<(u64, u64)>) -> Option<Vec<u8>> {
+    let (offset, size) = place.unwrap_or_default();
+    let is_inside = offset.checked_add(size)? <= file.metadata().ok()?.len();
+    let mut bytes = vec![0; usize::try_from(size).ok().filter(|_| is_inside)?];
+    file.read_exact_at(&mut bytes, offset).ok()?;
+    Some(bytes)
 }
 
 /// The symbols with the highest start that is not above `address`.
