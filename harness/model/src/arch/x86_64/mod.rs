@@ -112,6 +112,9 @@ fn board(hardware: &Hardware) -> Board {
         if hardware.qemu < 8 {
             // It can corrupt the flags in `cmpxchg16b`, which shows as a double fault in kmalloc.
             cpu += ",cx16=off";
+        } else {
+            // This one is new in QEMU 8, and makes `rep stosb` of the kernel's memset.
+            cpu += ",fsrs=off";
         }
         // The first saves a second of calibration for each CPU that comes online. The second
         // drops a check for timer ticks that a busy host makes fail, with a panic.
