@@ -1,5 +1,7 @@
 //! The first verdict and the matrix, side by side with release 0.1.0.
 
+use std::collections::BTreeSet;
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -9,7 +11,7 @@ use xshell::{Cmd, cmd};
 use super::Target::AtMost;
 use super::kmatrix::against;
 use super::medians;
-use crate::repository::{Repository, list, quietly};
+use crate::repository::{Repository, list, quietly, text};
 
 const RELEASE: &str = "93fa8a8";
 /// These have nearly every test of that release's default profile, whose other cells repeat them.
@@ -32,7 +34,10 @@ impl Checkout {
     fn xtask(&self, repository: &Repository, words: &[&str]) -> Result<()> {
         let _inside = repository.shell.push_dir(&self.0);
         let xtask = emulated(cmd!(repository, "cargo xtask {words...}"));
-        let xtask = xtask.env_remove("CARGO_TARGET_DIR");
+        // The second is from this checkout's .cargo/config.toml, and each has its own.
+        let xtask = ["CARGO_TARGET_DIR", "MALLOC_CONF"]
+            .into_iter()
+            .fold(xtask, Cmd::env_remove);
         quietly(xtask.env("KMATRIX_CACHE", self.0.with_extension("cache"))).map(drop)
     }
 }
@@ -76,36 +81,55 @@ fn matrix(repository: &Repository, old: &Checkout, scratch: &Path) -> Result<()>
     let _ = theirs(&["--exact", "nothing"]);
     let _ = ours(&[&CELLS[..], &["--exact", "nothing"]].concat());
 
-    let their_cpu = cpu_time(|| theirs(&[]))?;
     let old_out = old.0.join("kmatrix-results");
-    // So `--failed` runs today's tests of those names, and none of the newer ones.
-    let passed = shell.read_file(old_out.join("results.json"))?;
-    let passed = passed.replace(RENAMED.0, RENAMED.1);
-    shell.write_file(
-        out.join("results.json"),
-        passed.replace("\"pass\"", "\"fail\""),
-    )?;
-    let our_cpu = cpu_time(|| ours(&["--failed"]))?;
+    let planned = repository.cells(&old_out)?;
+    let suites = planned.iter().flat_map(|cell| list(&cell["suites"]));
+    let (mut new, mut old) = (Side::default(), Side::default());
+    // They take turns suite by suite, since the host's speed drifts within minutes.
+    for suite in suites.map(text).collect::<BTreeSet<_>>() {
+        old.cpu += cpu_time(|| theirs(&["--suite", suite]))?;
+        old.cells.extend(repository.cells(&old_out)?);
+        // So `--failed` runs today's tests of those names, and none of the newer ones.
+        let passed = shell.read_file(old_out.join("results.json"))?;
+        let passed = passed.replace(RENAMED.0, RENAMED.1);
+        shell.write_file(
+            out.join("results.json"),
+            passed.replace("\"pass\"", "\"fail\""),
+        )?;
+        new.cpu += cpu_time(|| ours(&["--failed"]))?;
+        new.cells.extend(repository.cells(&out)?);
+    }
 
-    let [ours, theirs] = [repository.cells(&out)?, repository.cells(old_out)?];
-    let [count, their_count] = [&ours, &theirs].map(|cells| tests(cells).count());
+    let [count, their_count] = [&new, &old].map(|side| side.tests().count());
     ensure!(count == their_count, "{count} tests ran for {their_count}");
-    let split = |cells: &[Value], cpu: f64| {
-        let (whole, tests) = (seconds(cells.iter()), seconds(tests(cells)));
-        format!("{whole:.0} s ({tests:.0} s in tests, {cpu:.0} s of CPU)")
-    };
-    let basis = format!(
-        "{} against {}",
-        split(&ours, our_cpu),
-        split(&theirs, their_cpu)
-    );
     let what = format!("the cells' time for {count} tests of {RELEASE}, against that commit's");
-    AtMost(0.5, "×").report(&what, &basis, seconds(ours.iter()) / seconds(theirs.iter()));
+    let ratio = new.seconds() / old.seconds();
+    AtMost(0.5, "×").report(&what, &format!("{new} against {old}"), ratio);
     Ok(())
 }
 
-fn tests(cells: &[Value]) -> impl Iterator<Item = &Value> {
-    cells.iter().flat_map(|cell| list(&cell["tests"]))
+/// What one of the two has run, and the host's CPU time for it.
+#[derive(Default)]
+struct Side {
+    cells: Vec<Value>,
+    cpu: f64,
+}
+
+impl Side {
+    fn tests(&self) -> impl Iterator<Item = &Value> {
+        self.cells.iter().flat_map(|cell| list(&cell["tests"]))
+    }
+
+    fn seconds(&self) -> f64 {
+        seconds(self.cells.iter())
+    }
+}
+
+impl fmt::Display for Side {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (whole, tests, cpu) = (self.seconds(), seconds(self.tests()), self.cpu);
+        write!(f, "{whole:.0} s ({tests:.0} s in tests, {cpu:.0} s of CPU)")
+    }
 }
 
 fn seconds<'a>(values: impl Iterator<Item = &'a Value>) -> f64 {
