@@ -5,7 +5,12 @@ use std::collections::BTreeSet;
 use super::shrink::{Condition, Seen, Shrinker};
 use super::{Failure, Finding, Hunt, Machine, Probe, TestId, Visit};
 
-const CONTROL_FAILS: &str = "the control then did not pass either";
+/// Why a failure is no finding.
+enum Doubt {
+    NotRepeated,
+    /// The control did not pass this probe.
+    Control(Box<Probe>),
+}
 
 impl Hunt<'_> {
     /// Settles at least one pending failure or one finding, or returns the trials that this takes.
@@ -88,30 +93,28 @@ impl Hunt<'_> {
                 }
             }
             // The control's own sample had other tests.
-            Err(CONTROL_FAILS)
-                if self.last.sample.is_some() && self.fails_on_control(&failure.test) =>
+            Err(Doubt::Control(probe))
+                if self.last.sample.is_some() && self.has_failed(&probe, &failure.test) =>
             {
                 self.findings.set_aside.push(failure);
             }
-            Err(why) => self.findings.dismissed.push(Visit {
-                machine: machine.clone(),
-                remark: Some(format!("{}; {why}", failure.describe())),
-            }),
+            Err(doubt) => {
+                let why = match doubt {
+                    Doubt::NotRepeated => "it did not fail so again",
+                    Doubt::Control(_) => "the control then did not pass either",
+                };
+                self.findings.dismissed.push(Visit {
+                    machine: machine.clone(),
+                    remark: Some(format!("{}; {why}", failure.describe())),
+                });
+            }
         }
         Ok(())
     }
 
-    fn fails_on_control(&self, test: &TestId) -> bool {
-        let alone = Probe {
-            tests: [test.clone()].into(),
-            ..Probe::of(self.control(), None, 2)
-        };
-        let mut failures = self
-            .trials
-            .get(&alone)
-            .into_iter()
-            .flat_map(|own| &own.failures);
-        test.1.is_some() && failures.any(|own| own.test == *test)
+    fn has_failed(&self, probe: &Probe, test: &TestId) -> bool {
+        let trial = self.trials.get(probe);
+        test.1.is_some() && trial.is_some_and(|own| own.failures.iter().any(|f| f.test == *test))
     }
 
     /// `see` takes a probe, and what to assume if it has not run.
@@ -120,7 +123,7 @@ impl Hunt<'_> {
         machine: &Machine,
         failure: &Failure,
         see: &mut dyn FnMut(Probe, Seen) -> Seen,
-    ) -> Result<(Finding, Vec<Condition>), &'static str> {
+    ) -> Result<(Finding, Vec<Condition>), Doubt> {
         let on = |machine: &Machine, tests: &BTreeSet<TestId>, round| Probe {
             machine: machine.clone(),
             tests: tests.clone(),
@@ -132,9 +135,10 @@ impl Hunt<'_> {
         let tests = std::iter::once(BTreeSet::from([failure.test.clone()]))
             .chain(together)
             .find(|tests| see(on(machine, tests, 1), Seen::Fails) == Seen::Fails)
-            .ok_or("it did not fail so again")?;
-        if see(on(self.control(), &tests, 2), Seen::Passes) != Seen::Passes {
-            return Err(CONTROL_FAILS);
+            .ok_or(Doubt::NotRepeated)?;
+        let control = on(self.control(), &tests, 2);
+        if see(control.clone(), Seen::Passes) != Seen::Passes {
+            return Err(Doubt::Control(control.into()));
         }
         let shrinker = Shrinker {
             control: self.control(),
