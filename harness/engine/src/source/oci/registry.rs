@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
 use kmatrix_model::arch::Arch;
@@ -53,8 +54,7 @@ pub fn get(
 pub fn digest_today(host: Host, url: &Url) -> Option<Result<String>> {
     Some(Registry::of(host, url)?.and_then(|registry| {
         let place = registry.place(&format!("manifests/{}", registry.tag))?;
-        let client = download::client(host, None)?;
-        let manifest = body_of(send(place.request(&client))?)?;
+        let manifest = body_of(send(place.request(&registry.client()?))?)?;
         Ok(hex::encode(Sha256::digest(manifest)))
     }))
 }
@@ -67,6 +67,8 @@ struct Registry<'a> {
     login: Option<reqwest::Url>,
     name: String,
     tag: String,
+    /// One for all files, which then share its connections. None is made while all are cached.
+    client: OnceLock<Client>,
 }
 
 impl<'a> Registry<'a> {
@@ -93,9 +95,18 @@ impl<'a> Registry<'a> {
                 login,
                 name: name.into(),
                 tag: tag.into(),
+                client: OnceLock::new(),
             })
         };
         Some(parse().ok_or_else(|| usage!("write an image as oci://HOST/NAME:TAG@sha256:DIGEST")))
+    }
+
+    fn client(&self) -> Result<Client> {
+        if let Some(client) = self.client.get() {
+            return Ok(client.clone());
+        }
+        let client = download::client(self.host, None)?;
+        Ok(self.client.get_or_init(|| client).clone())
     }
 
     fn fetch(&self, kind: &str, descriptor: &Descriptor, most: u64) -> Result<Blob> {
@@ -115,15 +126,16 @@ impl<'a> Registry<'a> {
     /// Asks anew for each file, since a token may last for only a minute.
     fn place(&self, path: &str) -> Result<Place> {
         let url = self.server.join(&format!("/v2/{}/{path}", self.name))?;
-        let client = download::client(self.host, None)?;
+        let client = self.client()?;
         let answer = send(client.head(url.clone()).header(ACCEPT, MANIFESTS))?;
         let mut headers = vec![(ACCEPT, Secret::new(MANIFESTS))];
         if answer.status() == 401 {
             headers.push((AUTHORIZATION, self.meet_challenge(&client, &answer)?));
         }
         Ok(Place {
+            url: Url::new(url),
+            client: Some(client),
             headers,
-            ..Place::at(Url::new(url))
         })
     }
 
