@@ -10,7 +10,7 @@ use anyhow::Result;
 use crate::debian::Archive;
 use crate::host::Host;
 use crate::image::program::{self, Program};
-use crate::image::{Payload, root};
+use crate::image::{Payload, libraries, root};
 use crate::store::cache::Entry;
 use crate::store::files::{is_made, normalise};
 use kmatrix_model::arch::Arch;
@@ -24,7 +24,7 @@ pub struct Files {
     /// These may replace the packages' files.
     pub own: Payload,
     /// For `LD_LIBRARY_PATH`.
-    pub library_folders: BTreeSet<PathBuf>,
+    pub library_folders: BTreeSet<libraries::Folder>,
     /// Programs to take from the host if the guest turns out to have none of the name.
     if_missing: Vec<PathBuf>,
 }
@@ -93,7 +93,7 @@ impl Files {
         } = Program::inspect(host)?
             && Arch::of_elf(architecture) == Some(self.arch)
         {
-            self.library_folders.extend(program::add_libraries(
+            self.library_folders.extend(libraries::add(
                 host,
                 self.arch,
                 &self.packages,

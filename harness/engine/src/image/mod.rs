@@ -6,6 +6,7 @@ mod files;
 mod initramfs;
 pub mod kernel;
 mod layout;
+mod libraries;
 pub mod payload;
 pub mod program;
 pub mod root;

@@ -1,15 +1,11 @@
-//! A host program, and what it needs to start in a guest: its interpreter or its libraries.
+//! What kind of program a file of the host is, and a script's interpreter.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use object::{Object, ObjectSection};
-
-use super::Payload;
-use kmatrix_model::arch::Arch;
 
 pub enum Program {
     Elf {
@@ -75,63 +71,4 @@ impl Program {
             }),
         )
     }
-}
-
-/// Adds a dynamic program's loader and libraries at their own paths, unless the guest has them
-/// from a package. Returns their folders, since the guest has no ld.so.cache to find them by.
-pub fn add_libraries(
-    program: &Path,
-    arch: Arch,
-    from_packages: &Payload,
-    payload: &mut Payload,
-) -> Result<BTreeSet<PathBuf>> {
-    // Cross toolchains keep their C library here, and multiarch packages in the host's own root.
-    let cross = PathBuf::from(format!("/usr/{}", arch.gnu_triplet));
-    let analyzer = lddtree::DependencyAnalyzer::new("/".into());
-    let analyzer = if arch.is_host() {
-        analyzer
-    } else {
-        analyzer.library_paths(vec![
-            cross.join("lib"),
-            Path::new("/usr/lib").join(arch.gnu_triplet),
-        ])
-    };
-    let tree = analyzer
-        .analyze(program)
-        .with_context(|| program.display().to_string())?;
-    let mut folders = BTreeSet::new();
-    for (name, library) in &tree.libraries {
-        let in_usr = |path: &Path| {
-            Path::new("/usr").join(
-                path.strip_prefix("/usr")
-                    .or(path.strip_prefix("/"))
-                    .unwrap_or(path),
-            )
-        };
-        let is_loader = tree.interpreter.as_ref() == Some(name);
-        let packaged = if is_loader {
-            in_usr(name.as_ref())
-        } else {
-            Path::new("/usr/lib").join(arch.gnu_triplet).join(name)
-        };
-        if from_packages.has(&packaged) {
-            continue;
-        }
-        let host = library
-            .realpath
-            .clone()
-            .unwrap_or_else(|| cross.join("lib").join(&library.name));
-        ensure!(
-            host.exists(),
-            "{} needs {name}, which is not on this host for {arch}",
-            program.display()
-        );
-        if is_loader {
-            payload.add(&host, name.as_ref())?;
-        } else {
-            payload.add(&host, &library.path)?;
-            folders.extend(library.path.parent().map(Path::to_owned));
-        }
-    }
-    Ok(folders)
 }

@@ -173,7 +173,7 @@ impl<'a> Runner<'a> {
         (files, settings): (&Files, &GuestSettings),
         folder: &Path,
     ) -> Result<protocol::Command> {
-        let libraries = std::env::join_paths(&files.library_folders)?;
+        let libraries = std::env::join_paths(files.library_folders.iter().map(|own| &own.path))?;
         let libraries =
             (!libraries.is_empty()).then(|| (bytes_of("LD_LIBRARY_PATH"), bytes_of(libraries)));
         let secrets = self

@@ -70,7 +70,7 @@ fn edit_and_rerun(kmatrix: &Kmatrix) -> Result<()> {
         cmd!(repository, "touch tests/counting/main.rs").output()?;
         let rerun = cmd!(
             repository,
-            "cargo xtask matrix --accel=tcg --cell {CELL} {EDITED_TEST}"
+            "cargo xtask matrix --accel=tcg --cell {CELL} --exact {EDITED_TEST}"
         );
         let started = Instant::now();
         quietly(rerun.arg("--out").arg(scratch.join("rerun")))?;
