@@ -41,6 +41,10 @@ struct pt_regs___s390 {
 	unsigned long gprs[16], orig_gpr2;
 } __attribute__((preserve_access_index));
 
+struct pt_regs___riscv {
+	unsigned long epc, ra;
+} __attribute__((preserve_access_index));
+
 /* Sent once, when it is first seen; the maps know it by its hash. A stack-trace
  * map would lose every stack whose slot is taken. */
 struct place {
@@ -52,8 +56,8 @@ struct place {
 	__u8 name[NAME_LENGTH];
 	__u64 kernel[FRAMES];
 	__u64 user[FRAMES];
-	/* Where a function without a frame has its caller: in the link register of arm64
-	 * and s390x, or among the words at the top of x86-64's stack. */
+	/* Where a function without a frame has its caller: in the link register of arm64,
+	 * s390x and riscv64, or among the words at the top of x86-64's stack. */
 	__u64 link;
 	__u64 top[STACK_WORDS];
 };
@@ -92,13 +96,14 @@ static __always_inline bool follows_a_call(__u64 address)
 	       code[1] == 0xff || code[0] == 0xff;
 }
 
-/* Of struct pt_regs, or 0 on ppc64 and riscv64, whose stacks have the link register already.
+/* Of struct pt_regs, or 0 on ppc64, whose stacks have the link register already.
  * bpf_core_type_size() would need clang 12. */
 static __always_inline __u32 size_of_registers(void *any)
 {
 	struct pt_regs___x86 *x86 = any;
 	struct pt_regs___arm64 *arm64 = any;
 	struct pt_regs___s390 *s390 = any;
+	struct pt_regs___riscv *riscv = any;
 
 #define STRIDE(array, field) (bpf_core_field_offset(array[1].field) - bpf_core_field_offset(array[0].field))
 	if (bpf_core_field_exists(x86->ip))
@@ -107,6 +112,8 @@ static __always_inline __u32 size_of_registers(void *any)
 		return STRIDE(arm64, pc);
 	if (bpf_core_field_exists(s390->orig_gpr2))
 		return STRIDE(s390, orig_gpr2);
+	if (bpf_core_field_exists(riscv->epc))
+		return STRIDE(riscv, epc);
 	return 0;
 }
 
@@ -125,6 +132,7 @@ static __always_inline void find_caller(struct task_struct *task, struct place *
 		struct pt_regs___x86 *x86 = end - size;
 		struct pt_regs___arm64 *arm64 = (void *)x86;
 		struct pt_regs___s390 *s390 = (void *)x86;
+		struct pt_regs___riscv *riscv = (void *)x86;
 
 		if (bpf_core_field_exists(x86->ip) && BPF_CORE_READ(x86, ip) == place->user[0]) {
 			sp = BPF_CORE_READ(x86, sp);
@@ -136,6 +144,10 @@ static __always_inline void find_caller(struct task_struct *task, struct place *
 		}
 		if (bpf_core_field_exists(s390->orig_gpr2) && BPF_CORE_READ(s390, psw.addr) == place->user[0]) {
 			place->link = BPF_CORE_READ(s390, gprs[14]);
+			break;
+		}
+		if (bpf_core_field_exists(riscv->epc) && BPF_CORE_READ(riscv, epc) == place->user[0]) {
+			place->link = BPF_CORE_READ(riscv, ra);
 			break;
 		}
 	}

@@ -1,6 +1,7 @@
 //! An address gets its own function or none, and a stack has every caller.
 #![expect(unsafe_code, reason = "the functions are written in assembly")]
 
+use std::collections::BTreeMap;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{hint, thread};
@@ -63,11 +64,12 @@ fn names(stack: &Stack, kernel: bool) -> Vec<Option<&str>> {
 fn a_leaf_has_its_own_name_or_none_and_its_caller() {
     guest();
     let stacks = profile("syscalls:sys_enter_getpriority");
-    let leaves: Vec<_> = stacks
-        .iter()
-        .map(|stack| (names(stack, false)[0], stack.samples))
-        .collect();
-    assert_eq!(leaves, [(Some("sizeless_leaf"), 2), (None, 1)]);
+    // Without frame pointers, two calls can differ in what the kernel takes for their outer frames.
+    let mut leaves = BTreeMap::new();
+    for stack in &stacks {
+        *leaves.entry(names(stack, false)[0]).or_insert(0) += stack.samples;
+    }
+    assert_eq!(leaves, [(Some("sizeless_leaf"), 2), (None, 1)].into());
     for stack in &stacks {
         let names = names(stack, false);
         assert_eq!(

@@ -172,7 +172,12 @@ impl Unwind {
                 continue;
             }
             return match (self.machine, rule, row.cfa()) {
-                (elf::EM_AARCH64 | elf::EM_S390, None | Some(RegisterRule::SameValue), _)
+                // riscv64's kernel lists the link register only if the frame pointer is sound.
+                (
+                    elf::EM_AARCH64 | elf::EM_S390 | elf::EM_RISCV,
+                    None | Some(RegisterRule::SameValue),
+                    _,
+                )
                 | (
                     elf::EM_S390,
                     _,
