@@ -119,10 +119,11 @@ fn a_library_has_every_name_that_perf_gives(#[case] library: &str, #[case] secti
 #[case::by_thread_and_cpu("--no-children -s pid,cpu", 1)]
 fn report_equals_perfs(#[case] flags: &str, #[case] shares: usize) {
     let bench = Bench::new();
-    let last = crate::support::guest().online.iter().last().unwrap();
+    let online = crate::support::guest().online;
+    let [first, last] = [online.iter().next(), online.iter().last()].map(Option::unwrap);
     bench.run(&format!(
         "$PERF record -o perf.data -N --no-bpf-event --sample-cpu -g --kernel-callchains -e kmem:mm_page_alloc -- \
-         sh -c '/bin/true; taskset -c {last} /bin/true'"
+         taskset -c {first} sh -c '/bin/true; taskset -c {last} /bin/true'"
     ));
     let both = bench.both(&format!(
         "$TOOL report -i perf.data --stdio -n -g none {flags}"

@@ -17,6 +17,7 @@ fn tid() -> i32 {
 }
 
 /// Does `work` on this thread while `record`, a command line without its command, is recording.
+#[inline(never)]
 pub fn during<T>(bench: &Bench, record: &str, work: impl FnOnce() -> T) -> T {
     bench.run("rm -f started; mkfifo gate");
     thread::scope(|scope| {
@@ -110,6 +111,13 @@ fn descend(depth: u32) {
     black_box(frame);
 }
 
+#[inline(never)]
+fn dive() {
+    descend(6);
+    // Otherwise that would be a jump, which leaves no frame.
+    black_box(());
+}
+
 /// Rust keeps no frame pointer on x86-64, and neither does the C library.
 #[rstest]
 fn dwarf_finds_every_caller(#[values("$BPFPERF", "$PERF")] recorder: &str) {
@@ -120,15 +128,13 @@ fn dwarf_finds_every_caller(#[values("$BPFPERF", "$PERF")] recorder: &str) {
             tid()
         )
     };
-    during(&bench, &record(32768), || descend(6));
+    during(&bench, &record(32768), dive);
     let folded = bench.run("$BPFPERF report -s comm -g folded,caller");
     let (own, descents) = (
         "perf_daily::service",
         "perf_daily::service::descend;".repeat(7),
     );
-    let expected = format!(
-        "{own}::dwarf_finds_every_caller::{{{{closure}}}};{descents}perf_daily::counting::call;"
-    );
+    let expected = format!("{own}::dive;{descents}perf_daily::counting::call;");
     let chain = folded.lines().find(|line| line.starts_with("100.00% "));
     assert!(
         chain.is_some_and(
@@ -137,8 +143,8 @@ fn dwarf_finds_every_caller(#[values("$BPFPERF", "$PERF")] recorder: &str) {
         "{folded}"
     );
 
-    during(&bench, &record(1024), || descend(6));
-    let report = bench.json("$BPFPERF report --json 2>/dev/null");
+    during(&bench, &record(1024), dive);
+    let report = bench.json("$BPFPERF report --children --json 2>/dev/null");
     assert!(
         report["warnings"][0]
             .as_str()

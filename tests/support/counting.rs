@@ -20,6 +20,7 @@ pub const CALLS: &str = "syscalls:sys_enter_times";
 pub const RETURNS: &str = "syscalls:sys_exit_times";
 
 #[expect(unsafe_code, reason = "rustix has no times(2)")]
+#[inline(never)]
 pub fn call(times: u64) {
     for _ in 0..times {
         // SAFETY: Linux takes a null pointer here.
