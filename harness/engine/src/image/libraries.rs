@@ -77,26 +77,28 @@ pub fn add(
 fn resolve(analyzer: &DependencyAnalyzer, program: &Path) -> Result<DependencyTree> {
     let mut tree = analyzer.clone().analyze(program)?;
     let (mut candidates, mut chosen) = (tree.libraries, HashMap::new());
-    let named = |name: &String| Some((name.clone(), candidates.get(name)?.clone()));
-    let first = tree.needed.iter().chain(&tree.interpreter);
-    let mut waiting: VecDeque<_> = first.filter_map(named).collect();
+    let named = |names: &[String], all: &HashMap<String, Library>| -> Vec<_> {
+        let entry = |name: &String| Some((name.clone(), all.get(name)?.clone()));
+        names.iter().filter_map(entry).collect()
+    };
+    let first = [&tree.needed[..], tree.interpreter.as_slice()].concat();
+    let mut waiting = VecDeque::from(named(&first, &candidates));
     while let Some((name, library)) = waiting.pop_front() {
         if chosen.contains_key(&name) {
             continue;
         }
-        let mut own = HashMap::new();
-        if !library.runpath.is_empty() || !library.rpath.is_empty() {
-            own = analyzer.clone().analyze(&library.path)?.libraries;
-            // An RPATH, unlike a RUNPATH, adds to that of the program.
-            own.retain(|name, own| own.found() || !candidates.contains_key(name));
+        let folders = [&library.runpath[..], &library.rpath].concat();
+        if !folders.is_empty() {
+            for (name, found) in analyzer.clone().analyze(&library.path)?.libraries {
+                let is_own = folders
+                    .iter()
+                    .any(|own| found.path == Path::new(own).join(&name));
+                if is_own || !candidates.contains_key(&name) {
+                    candidates.insert(name, found);
+                }
+            }
         }
-        waiting.extend(library.needed.iter().filter_map(|name| {
-            let found = own.get(name).or(candidates.get(name))?;
-            Some((name.clone(), found.clone()))
-        }));
-        for (name, library) in own {
-            candidates.entry(name).or_insert(library);
-        }
+        waiting.extend(named(&library.needed, &candidates));
         chosen.insert(name, library);
     }
     tree.libraries = chosen;
