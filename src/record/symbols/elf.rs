@@ -249,7 +249,7 @@ impl Elf {
     }
 }
 
-/// For sections of megabytes. `ReadCache` would keep a second copy, and is slow when unoptimised.
+/// For sections of megabytes. `ReadCache` would keep a second copy of them.
 fn read_part(file: &File, place: Option<(u64, u64)>) -> Option<Vec<u8>> {
     let (offset, size) = place.unwrap_or_default();
     let is_inside = offset.checked_add(size)? <= file.metadata().ok()?.len();
