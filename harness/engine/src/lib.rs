@@ -84,6 +84,7 @@ pub fn pool<T>(size: Option<usize>, work: impl FnOnce(&Path) -> T) -> Result<(T,
 pub struct Engine {
     environment: Environment,
     cache: Cache,
+    clients: host::http::Clients,
 }
 
 impl Engine {
@@ -91,6 +92,7 @@ impl Engine {
     pub fn new(environment: Environment) -> Result<Self> {
         Ok(Self {
             cache: environment.cache()?,
+            clients: host::http::Clients::default(),
             environment,
         })
     }
@@ -108,8 +110,13 @@ impl Engine {
     ) -> Result<T> {
         let on_event = Mutex::new(on_event);
         let subscriber = &|event: Event| store::files::lock(&on_event)(event);
-        let Self { environment, cache } = self;
+        let Self {
+            environment,
+            cache,
+            clients,
+        } = self;
         let done = work(Host {
+            clients,
             environment,
             cache,
             cancel,

@@ -6,7 +6,7 @@ pub mod mirror;
 pub mod program;
 mod proxy;
 
-use std::collections::{BTreeSet, HashMap, hash_map};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,15 +14,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result};
 pub use apt::{Apt, packages as apt_packages};
 use kmatrix_model::lock::{Lock, PackageRequest, Pin, PinnedFile};
-use kmatrix_model::secret::Url;
 use kmatrix_model::spec::RunSpec;
 use kmatrix_model::usage;
 use mirror::Mirrors;
 use proxy::Proxies;
-use reqwest::blocking::Client;
 
 use crate::host::Host;
-use crate::host::download::{self, Place, Wanted};
+use crate::host::download::{self, Wanted};
+use crate::host::http::Request;
 use crate::store::cache::{self, DOWNLOAD, Entry, Kind};
 use crate::store::files::{lock, read_yaml, replace_file};
 
@@ -37,8 +36,6 @@ pub struct Archive<'a> {
     host: Host<'a>,
     mirrors: Mirrors<'a>,
     proxies: Proxies<'a>,
-    /// By proxy. They keep their connections, which take longer to make than most packages to fetch.
-    clients: Mutex<HashMap<Option<String>, Client>>,
     project_lock: Option<PathBuf>,
     project_packages: BTreeSet<PackageRequest>,
     is_locked: bool,
@@ -60,7 +57,6 @@ impl<'a> Archive<'a> {
             host,
             mirrors: Mirrors::new(host.environment),
             proxies: Proxies::new(host.environment),
-            clients: Mutex::default(),
             project_lock: spec.project.lock.clone(),
             project_packages: spec.project_packages.clone(),
             is_locked: spec.is_locked,
@@ -132,19 +128,6 @@ impl<'a> Archive<'a> {
         pin.with_context(|| format!("pinning {request}"))
     }
 
-    fn place(&self, url: Url) -> Result<Place> {
-        let proxy = self.proxies.to(&url);
-        let client = match lock(&self.clients).entry(proxy.as_ref().map(|own| own.expose().into()))
-        {
-            hash_map::Entry::Occupied(known) => known.get().clone(),
-            hash_map::Entry::Vacant(new) => new.insert(download::client(self.host, proxy)?).clone(),
-        };
-        Ok(Place {
-            client: Some(client),
-            ..Place::at(url)
-        })
-    }
-
     /// The pin's files, each at [`DOWNLOAD`] in its entry.
     pub fn fetch(&self, pin: &Pin) -> Result<Vec<Entry>> {
         let fetch = |file: &PinnedFile| {
@@ -157,7 +140,11 @@ impl<'a> Archive<'a> {
             };
             download::fetch(self.host, &wanted, || {
                 let urls = self.mirrors.urls(&pin.date, &file.path)?;
-                urls.into_iter().map(|url| self.place(url)).collect()
+                let place = |url| Request {
+                    proxy: self.proxies.to(&url),
+                    ..Request::get(url)
+                };
+                Ok(urls.into_iter().map(place).collect())
             })
         };
         // A mirror that is down is asked for one file only, and one that goes down for few more.

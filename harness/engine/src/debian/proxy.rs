@@ -21,11 +21,9 @@ impl<'a> Proxies<'a> {
 
     /// Whoever uses it must still heed `no_proxy`.
     pub fn to(&self, mirror: &Url) -> Option<Url> {
-        let mirror = reqwest::Url::parse(mirror.expose()).ok()?;
-        let variable = |scheme| self.environment.in_either_case(&format!("{scheme}_proxy"));
-        if let Some(proxy) = variable(mirror.scheme()).or_else(|| variable("all")) {
-            let scheme = if proxy.contains("://") { "" } else { "http://" };
-            return Some(Url::new(format!("{scheme}{proxy}")));
+        let mirror = url::Url::parse(mirror.expose()).ok()?;
+        if let Some(proxy) = host::http::proxy_for(self.environment, mirror.scheme()) {
+            return Some(proxy);
         }
         let settings = self.apt_settings.get_or_init(|| {
             let dump = duct::cmd!("apt-config", "dump", "--format=%f %v%n", "Acquire");

@@ -6,14 +6,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use kmatrix_model::secret::{Secret, Url, without_credentials};
-use kmatrix_model::text::{TimeSpan, is_sha256};
+use kmatrix_model::secret::Secret;
+use kmatrix_model::text::is_sha256;
 use kmatrix_model::usage;
-use reqwest::blocking::{Client, ClientBuilder, RequestBuilder};
-use reqwest::header::HeaderName;
-use reqwest::{NoProxy, Proxy};
+use ureq::http::header::RANGE;
 
 use super::Host;
+use super::http::{Failure, Request};
 use crate::event::Event;
 use crate::store::cache::{Cache, DOWNLOAD, Entry, Kind};
 use crate::store::files::sha256_of;
@@ -21,13 +20,6 @@ use crate::store::files::sha256_of;
 const ATTEMPTS: u32 = 3;
 /// For a file whose size is not in the lock.
 pub const MAX_SIZE: u64 = 4 << 30;
-
-enum Failure {
-    /// Worth another try at the same place.
-    Passing(String),
-    Final(String),
-    Local(anyhow::Error),
-}
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
@@ -46,36 +38,10 @@ pub struct Wanted<'a> {
     pub advice: &'a str,
 }
 
-/// Where a file may be had.
-pub struct Place {
-    pub url: Url,
-    /// Without one a new client is made, to which the usual proxy variables apply.
-    pub client: Option<Client>,
-    pub headers: Vec<(HeaderName, Secret)>,
-}
-
-impl Place {
-    pub fn at(url: Url) -> Self {
-        Self {
-            url,
-            client: None,
-            headers: Vec::new(),
-        }
-    }
-
-    /// reqwest drops `Authorization` when it is redirected to another server.
-    pub fn request(&self, client: &Client) -> RequestBuilder {
-        let headers = self.headers.iter();
-        headers.fold(client.get(self.url.expose()), |request, (name, value)| {
-            request.header(name, value.expose())
-        })
-    }
-}
-
 pub fn fetch(
     host: Host,
     wanted: &Wanted,
-    places: impl FnOnce() -> Result<Vec<Place>>,
+    places: impl FnOnce() -> Result<Vec<Request>>,
 ) -> Result<Entry> {
     let Wanted {
         name,
@@ -113,8 +79,7 @@ pub fn fetch(
         transfer.tell(0, size, false);
         let mut reasons = Vec::new();
         for place in &places {
-            let client = (place.client.clone()).map_or_else(|| client(host, None), Ok)?;
-            match transfer.retrying(&client, place)? {
+            match transfer.retrying(place)? {
                 Ok(()) => return Ok(()),
                 Err(reason) => reasons.push(format!("  {}: {reason}", place.url)),
             }
@@ -122,38 +87,6 @@ pub fn fetch(
         reasons.extend((!advice.is_empty()).then(|| advice.into()));
         bail!("could not download {name}:\n{}", reasons.join("\n"))
     })
-}
-
-/// Its timeout is for each read, not for a whole body.
-pub fn client(host: Host, proxy: Option<Url>) -> Result<Client> {
-    let patience = host.environment.setting("KMATRIX_STALL_TIMEOUT")?;
-    let patience = patience.map_or(Duration::from_secs(30), |span: TimeSpan| span.0);
-    #[expect(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange; these files are public, and checked by hash"
-    )]
-    let cryptography = rustls::crypto::ring::default_provider();
-    // A program that embeds the engine may have chosen its own.
-    let _ = cryptography.install_default();
-    let direct = host.environment.in_either_case("no_proxy");
-    let proxy =
-        proxy.map(|own| Proxy::all(own.expose()).map_err(|_| usage!("the proxy {own} is no URL")));
-    let proxy = proxy
-        .transpose()?
-        .map(|own| own.no_proxy(direct.and_then(NoProxy::from_string)));
-    let builder = || {
-        proxy
-            .iter()
-            .cloned()
-            .fold(Client::builder().timeout(patience), ClientBuilder::proxy)
-    };
-    // That fails on a host without certificates, which can still use http.
-    Ok((builder().build()).or_else(|_| builder().tls_certs_only([]).build())?)
-}
-
-/// Its own text has the URL, and leaves out the cause.
-pub fn describe(error: impl Into<anyhow::Error>) -> String {
-    without_credentials(&error.into().root_cause().to_string()).into()
 }
 
 struct Transfer<'a> {
@@ -186,12 +119,12 @@ impl Transfer<'_> {
     }
 
     /// The inner error is this URL's; the outer one ends the download.
-    fn retrying(&self, client: &Client, place: &Place) -> Result<Result<(), String>> {
+    fn retrying(&self, place: &Request) -> Result<Result<(), String>> {
         let mut file = File::create(self.path)?;
         let (mut failures, mut furthest) = (0, 0);
         loop {
             self.host.cancel.check()?;
-            match self.attempt(client, place, &mut file) {
+            match self.attempt(place, &mut file) {
                 Ok(()) if sha256_of(self.path)? == self.sha256 => return Ok(Ok(file.sync_all()?)),
                 Ok(()) => return Ok(Err("its SHA-256 is not the pinned one".into())),
                 Err(Failure::Final(reason)) => return Ok(Err(reason)),
@@ -211,19 +144,10 @@ impl Transfer<'_> {
         }
     }
 
-    fn attempt(&self, client: &Client, place: &Place, file: &mut File) -> Result<(), Failure> {
+    fn attempt(&self, place: &Request, file: &mut File) -> Result<(), Failure> {
         let mut position = file.stream_position()?;
-        let mut request = place.request(client);
-        if position > 0 {
-            request = request.header("Range", format!("bytes={position}-"));
-        }
-        let mut response = request.send().map_err(|error| {
-            if error.is_builder() {
-                Failure::Final("it is not a usable http or https URL".into())
-            } else {
-                Failure::Passing(describe(error))
-            }
-        })?;
+        let rest = (position > 0).then(|| Secret::new(format!("bytes={position}-")));
+        let response = place.clone().with(RANGE, rest).send(self.host)?;
         match response.status().as_u16() {
             status @ (400..=407 | 409..=428) => {
                 return Err(Failure::Final(format!("http status: {status}")));
@@ -235,15 +159,12 @@ impl Transfer<'_> {
             position = 0;
             file.set_len(0).and_then(|()| file.rewind())?;
         }
-        let announced = response
-            .content_length()
-            .map(|length| length.saturating_add(position));
+        let announced =
+            (response.body().content_length()).map(|length| length.saturating_add(position));
 
-        let mut buffer = vec![0; 1 << 17];
+        let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 1 << 17]);
         loop {
-            let length = response
-                .read(&mut buffer)
-                .map_err(|error| Failure::Passing(describe(error)))?;
+            let length = body.read(&mut buffer).map_err(Failure::passing)?;
             position += length as u64;
             if self.size.is_some_and(|size| position > size) {
                 return Err(Failure::Final("it is larger than the pinned file".into()));

@@ -2,6 +2,7 @@
 
 pub mod download;
 pub mod git;
+pub mod http;
 pub mod private;
 pub mod script;
 pub mod tools;
@@ -96,6 +97,7 @@ impl Environment {
 pub struct Host<'a> {
     pub environment: &'a Environment,
     pub cache: &'a Cache,
+    pub clients: &'a http::Clients,
     pub cancel: &'a Cancel,
     pub subscriber: &'a (dyn Fn(Event) + Sync),
 }

@@ -1,7 +1,6 @@
 //! What a suite or a command brings into its guest: packages, files, and whatever its programs
 //! need in order to start.
 
-use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -9,8 +8,9 @@ use anyhow::Result;
 
 use crate::debian::Archive;
 use crate::host::Host;
+use crate::image::libraries::{Libraries, in_usr};
 use crate::image::program::{self, Program};
-use crate::image::{Payload, libraries, root};
+use crate::image::{Payload, root};
 use crate::store::cache::Entry;
 use crate::store::files::{is_made, normalise};
 use kmatrix_model::arch::Arch;
@@ -23,8 +23,7 @@ pub struct Files {
     pub(super) tree: Option<Entry>,
     /// These may replace the packages' files.
     pub own: Payload,
-    /// For `LD_LIBRARY_PATH`.
-    pub library_folders: BTreeSet<libraries::Folder>,
+    pub libraries: Libraries,
     /// Programs to take from the host if the guest turns out to have none of the name.
     if_missing: Vec<PathBuf>,
 }
@@ -49,7 +48,7 @@ impl Files {
             packages: packages.transpose()?.unwrap_or_default(),
             tree,
             own: Payload::default(),
-            library_folders: BTreeSet::new(),
+            libraries: Libraries::new(host.environment, arch),
             if_missing: Vec::new(),
         })
     }
@@ -78,29 +77,12 @@ impl Files {
     ) -> Result<()> {
         let mut copied = Payload::default();
         copied.add_where(host, guest, is_wanted)?;
-        for executable in copied.executables() {
+        self.own.extend(copied.clone());
+        for program in copied.executables() {
             // It may never be run. If it is, `command` or the guest's loader names what it lacks.
-            let _ = self.add_libraries(executable);
+            let _ = self.libraries.add(program, &self.packages, &mut self.own);
         }
-        self.own.extend(copied);
         self.own.check_limit(self.packages.bytes(), host)
-    }
-
-    fn add_libraries(&mut self, host: &Path) -> Result<()> {
-        if let Program::Elf {
-            architecture,
-            is_dynamic: true,
-        } = Program::inspect(host)?
-            && Arch::of_elf(architecture) == Some(self.arch)
-        {
-            self.library_folders.extend(libraries::add(
-                host,
-                self.arch,
-                &self.packages,
-                &mut self.own,
-            )?);
-        }
-        Ok(())
     }
 
     /// Provides for running `program` from `folder`, which is at the same path on both sides.
@@ -110,7 +92,7 @@ impl Files {
             return Ok(None);
         }
         let path = normalise(&folder.join(program));
-        let in_usr = Path::new("/usr").join(path.strip_prefix("/").unwrap_or(&path));
+        let in_usr = in_usr(&path);
         let host = match self.own.source_of(&path) {
             Some(copied) => copied.to_owned(),
             None if self.packages.has(&path) || self.packages.has(&in_usr) => return Ok(None),
@@ -127,15 +109,10 @@ impl Files {
         };
         match Program::inspect(&host)? {
             // Such as /bin/sh, of which a foreign guest has its own.
-            Program::Elf { .. }
-                if !self.arch.is_host()
-                    && [&path, &in_usr]
-                        .iter()
-                        .any(|path| path.starts_with("/usr/bin")) =>
-            {
+            Program::Elf(_) if !self.arch.is_host() && in_usr.starts_with("/usr/bin") => {
                 return Ok(None);
             }
-            Program::Elf { architecture, .. } if Arch::of_elf(architecture) != Some(self.arch) => {
+            Program::Elf(architecture) if Arch::of_elf(architecture) != Some(self.arch) => {
                 let own = Arch::of_elf(architecture)
                     .map_or_else(|| format!("{architecture:?}"), |arch| arch.to_string());
                 return refuse(format!(
@@ -149,9 +126,9 @@ impl Files {
             Program::Script { interpreters, .. } => self
                 .if_missing
                 .extend(interpreters.into_iter().map(PathBuf::from)),
-            Program::Elf { .. } | Program::Other => {}
+            Program::Elf(_) | Program::Other => {}
         }
-        if let Err(error) = self.add_libraries(&host) {
+        if let Err(error) = (self.libraries).add((&host, &path), &self.packages, &mut self.own) {
             return refuse(format!("{error:#}"));
         }
         if !self.own.has(&path) {

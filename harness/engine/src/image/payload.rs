@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use walkdir::{DirEntry, WalkDir};
 
 use crate::store::files::{normalise, sha256_of};
@@ -45,6 +45,11 @@ pub enum Content {
 }
 
 impl Item {
+    pub(super) const FOLDER: Self = Self {
+        content: Content::Folder,
+        mode: 0o755,
+    };
+
     fn of(entry: &DirEntry) -> Result<Option<Self>> {
         let file = entry.metadata()?;
         let content = if file.is_dir() {
@@ -90,10 +95,50 @@ pub fn bytes_of(path: impl AsRef<std::ffi::OsStr>) -> Bytes {
     path.as_ref().as_bytes().to_vec().into()
 }
 
+/// Where `path` leads, through the links that `item_at` knows.
+pub(super) fn follow<'a>(
+    path: &Path,
+    links: u32,
+    item_at: &dyn Fn(&Path) -> Option<&'a Item>,
+) -> Result<PathBuf> {
+    ensure!(links < 40, "its links form a loop");
+    path.components().try_fold(PathBuf::new(), |folder, name| {
+        let next = normalise(&folder.join(name));
+        match item_at(&next).map(|item| &item.content) {
+            Some(Content::Link(target)) => follow(&folder.join(target), links + 1, item_at),
+            _ => Ok(next),
+        }
+    })
+}
+
 impl Payload {
     /// Adds a file or a folder. `host` itself is followed if it is a link; links below it are kept.
     pub fn add(&mut self, host: &Path, guest: &Path) -> Result<()> {
         self.add_where(host, guest, |_| true)
+    }
+
+    pub(super) fn follow(&self, guest: &Path) -> Result<PathBuf> {
+        follow(guest, 0, &|path| self.items.get(path))
+    }
+
+    /// Makes `guest` lead to a file, through the links that are there and whatever `..` it has.
+    pub(super) fn add_behind_links(&mut self, host: &Path, guest: &Path) -> Result<()> {
+        for step_back in guest.ancestors().filter(|own| own.ends_with("..")) {
+            let folder = self.follow(step_back.parent().unwrap_or(step_back))?;
+            if !self.has(&folder) {
+                self.insert(folder, Item::FOLDER);
+            }
+        }
+        let place = self.follow(guest)?;
+        if self.has(&place) {
+            return Ok(());
+        }
+        self.add(host, &place)
+    }
+
+    pub(super) fn add_link(&mut self, guest: &Path, target: &Path) {
+        let (content, mode) = (Content::Link(target.into()), 0o777);
+        self.insert(guest.into(), Item { content, mode });
     }
 
     pub fn of_tree(root: &Path) -> Result<Self> {
@@ -223,12 +268,10 @@ impl Payload {
         self.items.get(guest)?.host()
     }
 
-    /// The host's files that could be programs.
-    pub fn executables(&self) -> impl Iterator<Item = &Path> {
-        self.items
-            .values()
-            .filter(|item| item.mode & 0o111 != 0)
-            .filter_map(Item::host)
+    /// The files that could be programs, by their paths on the host and in the guest.
+    pub fn executables(&self) -> impl Iterator<Item = (&Path, &Path)> {
+        let items = self.items.iter().filter(|(_, item)| item.mode & 0o111 != 0);
+        items.filter_map(|(guest, item)| Some((item.host()?, &**guest)))
     }
 
     /// The outer error is a file's; the inner one is `emit`'s.

@@ -1,17 +1,17 @@
-//! What kind of program a file of the host is, and a script's interpreter.
+//! What kind of program a file of the host is, a script's interpreter, and what an ELF file needs.
 
+use std::ffi::CStr;
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use object::{Object, ObjectSection};
+use kmatrix_model::arch::Arch;
+use object::read::elf::{Dyn, ElfFile64};
+use object::{Endianness, Object, ObjectSection, ReadCache, SectionIndex, elf};
 
 pub enum Program {
-    Elf {
-        architecture: object::Architecture,
-        is_dynamic: bool,
-    },
+    Elf(object::Architecture),
     /// The programs that its `#!` line runs: one, or `env` and the next.
     Script {
         interpreters: Vec<String>,
@@ -61,14 +61,52 @@ impl Program {
                 has_crlf: line.ends_with('\r'),
             });
         }
-        let data = object::ReadCache::new(file);
-        Ok(
-            object::File::parse(&data).map_or(Self::Other, |elf| Self::Elf {
-                architecture: elf.architecture(),
-                is_dynamic: elf
-                    .section_by_name(".interp")
-                    .is_some_and(|section| section.size() > 0),
-            }),
-        )
+        let data = ReadCache::new(file);
+        Ok(object::File::parse(&data).map_or(Self::Other, |elf| Self::Elf(elf.architecture())))
+    }
+}
+
+/// What an ELF file asks of the loader.
+#[derive(Default)]
+pub struct Dynamic {
+    pub loader: Option<PathBuf>,
+    pub needed: Vec<String>,
+    pub rpath: Option<String>,
+    pub runpath: Option<String>,
+}
+
+impl Dynamic {
+    /// Nothing for a file that a loader for `arch` would pass over.
+    pub fn read(path: &Path, arch: Arch) -> Option<Self> {
+        let data = ReadCache::new(File::open(path).ok()?);
+        let file = ElfFile64::<Endianness, _>::parse(&data).ok()?;
+        if Arch::of_elf(file.architecture()) != Some(arch) {
+            return None;
+        }
+        let loader = file
+            .section_by_name(".interp")
+            .and_then(|own| own.data().ok());
+        let loader = loader.and_then(|text| CStr::from_bytes_until_nul(text).ok()?.to_str().ok());
+        let mut dynamic = Self {
+            loader: loader.map(PathBuf::from),
+            ..Self::default()
+        };
+        let (endian, sections) = (file.endian(), file.elf_section_table());
+        let (entries, names) = sections
+            .dynamic(endian, &data)
+            .ok()?
+            .unwrap_or((&[], SectionIndex(0)));
+        let names = sections.strings(endian, &data, names).ok()?;
+        for entry in entries {
+            let bytes = || names.get(entry.val32(endian)?).ok();
+            let text = || Some(String::from_utf8_lossy(bytes()?).into());
+            match entry.tag32(endian) {
+                Some(elf::DT_NEEDED) => dynamic.needed.extend(text()),
+                Some(elf::DT_RPATH) => dynamic.rpath = text(),
+                Some(elf::DT_RUNPATH) => dynamic.runpath = text(),
+                _ => {}
+            }
+        }
+        Some(dynamic)
     }
 }

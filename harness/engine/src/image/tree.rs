@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::payload::{Content, Item, Payload};
-use crate::store::files::normalise;
+use super::payload::{Content, Item, Payload, follow};
 
 /// Each item with its owner, after its folder and behind no link.
 #[derive(Default)]
@@ -39,38 +38,27 @@ impl Tree {
                     ))
                 )
         };
-        let followed = self.follow(path, 0)?;
+        let followed = self.follow(path)?;
         if is_folder(self, &followed) {
             ensure!(item.host().is_none(), "a folder is there");
             return Ok(());
         }
         let place = match (&item.content, path.parent().zip(path.file_name())) {
             (Content::Folder, _) | (_, None) => followed,
-            (_, Some((folder, name))) => self.follow(folder, 0)?.join(name),
+            (_, Some((folder, name))) => self.follow(folder)?.join(name),
         };
         for folder in place.ancestors().skip(1) {
             if is_folder(self, folder) {
                 break;
             }
-            let made = Item {
-                content: Content::Folder,
-                mode: 0o755,
-            };
-            self.0.insert(folder.into(), (made, owner));
+            self.0.insert(folder.into(), (Item::FOLDER, owner));
         }
         self.0.insert(place, (item.clone(), owner));
         Ok(())
     }
 
-    fn follow(&self, path: &Path, links: u32) -> Result<PathBuf> {
-        ensure!(links < 40, "its links form a loop");
-        path.components().try_fold(PathBuf::new(), |folder, name| {
-            let next = normalise(&folder.join(name));
-            match self.0.get(&next).map(|(item, _)| &item.content) {
-                Some(Content::Link(target)) => self.follow(&folder.join(target), links + 1),
-                _ => Ok(next),
-            }
-        })
+    fn follow(&self, path: &Path) -> Result<PathBuf> {
+        follow(path, 0, &|path| self.0.get(path).map(|(item, _)| item))
     }
 }
 

@@ -173,9 +173,8 @@ impl<'a> Runner<'a> {
         (files, settings): (&Files, &GuestSettings),
         folder: &Path,
     ) -> Result<protocol::Command> {
-        let libraries = std::env::join_paths(files.library_folders.iter().map(|own| &own.path))?;
-        let libraries =
-            (!libraries.is_empty()).then(|| (bytes_of("LD_LIBRARY_PATH"), bytes_of(libraries)));
+        let libraries = files.libraries.variable()?;
+        let libraries = libraries.map(|own| (bytes_of("LD_LIBRARY_PATH"), bytes_of(own)));
         let secrets = self
             .spec
             .variables

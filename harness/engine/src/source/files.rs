@@ -12,7 +12,8 @@ use super::package::Format;
 use super::{Kernel, Parts};
 use crate::debian::Archive;
 use crate::host::Host;
-use crate::host::download::{self, Place, Wanted};
+use crate::host::download::{self, Wanted};
+use crate::host::http::Request;
 use crate::store::cache::{self, DOWNLOAD, Entry, file_identity};
 use crate::store::files::sha256_of;
 
@@ -69,7 +70,7 @@ fn fetch(host: Host, file: &KernelFile) -> Result<(PathBuf, Option<Entry>)> {
                 most: download::MAX_SIZE,
                 advice: "",
             };
-            let entry = download::fetch(host, &wanted, || Ok(vec![Place::at(url.clone())]))?;
+            let entry = download::fetch(host, &wanted, || Ok(vec![Request::get(url.clone())]))?;
             Ok((entry.join(DOWNLOAD), Some(entry)))
         }
         KernelFile::Path { path, sha256 } => match sha256 {

@@ -92,6 +92,33 @@ fn a_slow_but_steady_download_finishes() {
     assert_eq!(slow.requests(""), 3);
 }
 
+#[test]
+fn each_redirect_has_its_own_proxy_and_a_login_stays_with_its_server() {
+    let (seen, requests) = std::sync::mpsc::channel();
+    let [first, second, proxy] = ["first", "second", "proxy"].map(|name| {
+        let seen = seen.clone();
+        crate::server::start(move |request| {
+            let login = request.authorization.as_deref().unwrap_or("nobody");
+            seen.send(format!("{name} for {login}")).unwrap();
+            Err(404)
+        })
+    });
+    let hops = [&first, &second, "far.invalid"].map(|next| format!("/moved/http://{next}"));
+    let (hops, hash, kmatrix) = (hops.concat(), "0".repeat(64), Installed::new());
+    let url = format!("http://bob:p%40ss@{first}{hops}/vmlinuz#sha256={hash}");
+    let fetch = kmatrix.command(&format!("fetch --arch x86_64 --kernel {url}"));
+    let mirror = Mirror::faithful();
+    let fetch = (fetch.env("KMATRIX_MIRROR", &mirror.url)).env("http_proxy", proxy);
+    let ran = finish(&fetch.env("no_proxy", "localhost, 127.0.0.0/8"));
+    ran.exits(125).says("vmlinuz: http status: 404");
+    // As `printf bob:p@ss | base64` gives.
+    let bob = "first for Basic Ym9iOnBAc3M=";
+    assert_eq!(
+        Vec::from_iter(requests.try_iter()),
+        [bob, bob, "second for nobody", "proxy for nobody"]
+    );
+}
+
 /// Squid, by default, forwards plain requests and refuses a tunnel to any port but 443.
 #[test]
 fn an_http_proxy_is_asked_for_the_url_and_not_for_a_tunnel() {

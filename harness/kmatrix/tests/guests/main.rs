@@ -12,6 +12,7 @@ mod hunt;
 mod kernel_reports;
 mod kernels;
 mod launchers;
+mod libraries;
 mod machine;
 mod manual;
 mod matrix;

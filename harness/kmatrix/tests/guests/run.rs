@@ -272,37 +272,6 @@ fn the_guest_is_furnished() {
     }
 }
 
-/// `cargo xtask test hosts` has one for the other architecture.
-#[test]
-fn a_dynamic_program_brings_its_libraries_and_can_use_unnamed_files() {
-    let project = Project::empty();
-    // Only its user knows where this one is, and the host has another of its name.
-    project.write("inner.c", "int inner(void) { return 42; }");
-    project.write(
-        "own.c",
-        "int inner(void); int answer(void) { return inner(); }",
-    );
-    project.write(
-        "main.c",
-        "#define _GNU_SOURCE\n#include <fcntl.h>\nint answer(void);\n\
-         int main(void) { return open(\"/tmp\", O_TMPFILE | O_RDWR, 0600) < 0 ? 1 : answer(); }",
-    );
-    let compile = "mkdir -p lib/deep && cc -shared -o lib/deep/libm.so.6 inner.c && \
-        cc -shared -o lib/libown.so own.c -Llib/deep -l:libm.so.6 -Wl,-rpath,'$ORIGIN/deep' && \
-        cc -o main main.c -Llib -lown -Wl,-rpath,'$ORIGIN/lib'";
-    finish(&project.program("sh", ["-c", compile])).exits(0);
-    project.run("run -- ./main").exits(42);
-    // So has the C library of the packages.
-    project
-        .run("run --package bookworm/sed -- ./main")
-        .exits(42);
-    std::fs::remove_file(project.path("lib/libown.so")).unwrap();
-    project
-        .run("run -- ./main")
-        .exits(126)
-        .says("needs libown.so");
-}
-
 #[test]
 fn a_host_program_that_the_guest_lacks_is_borrowed() {
     let on_host = finish(&Project::empty().program("git", ["--version"]))

@@ -8,7 +8,8 @@ pub struct Request {
     pub authorization: Option<String>,
 }
 
-/// Returns its address. `answer` gives a body, or the status of a refusal.
+/// Returns its address. `answer` gives a body, or the status of a refusal. A path such as
+/// `/moved/URL` is redirected there.
 pub fn start(answer: impl Fn(&Request) -> Result<Vec<u8>, u16> + Send + 'static) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
@@ -24,11 +25,15 @@ pub fn start(answer: impl Fn(&Request) -> Result<Vec<u8>, u16> + Send + 'static)
                 path: head[0].split(' ').nth(1).unwrap().into(),
                 authorization,
             };
-            let (status, body) =
+            let (mut status, body) =
                 answer(&request).map_or_else(|own| (own, vec![]), |own| (200, own));
+            let mut location = String::new();
+            if let Some(url) = request.path.strip_prefix("/moved/") {
+                (status, location) = (302, format!("Location: {url}\r\n"));
+            }
             let length = body.len();
             let start = format!(
-                "HTTP/1.1 {status} -\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n"
+                "HTTP/1.1 {status} -\r\n{location}Content-Length: {length}\r\nConnection: close\r\n\r\n"
             );
             let _ = client.write_all(&[start.as_bytes(), &body].concat());
         }

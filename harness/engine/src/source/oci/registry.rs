@@ -2,22 +2,22 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use kmatrix_model::arch::Arch;
 use kmatrix_model::config::KernelSource;
 use kmatrix_model::secret::{Secret, Url};
 use kmatrix_model::usage;
-use reqwest::blocking::{Client, RequestBuilder, Response};
-use reqwest::header::{ACCEPT, AUTHORIZATION, HeaderName, WWW_AUTHENTICATE};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
+use ureq::http::Method;
+use ureq::http::header::{ACCEPT, AUTHORIZATION, WWW_AUTHENTICATE};
 
 use super::{Blob, Descriptor, MAX_DOCUMENT_MEBIBYTES, Store, read_json};
 use crate::debian::Archive;
 use crate::host::Host;
-use crate::host::download::{self, Place, Wanted};
+use crate::host::download::{self, Wanted};
+use crate::host::http::{self, Request, Response};
 use crate::source::Kernel;
 use crate::store::cache::DOWNLOAD;
 use crate::store::files::read_text;
@@ -54,7 +54,7 @@ pub fn get(
 pub fn digest_today(host: Host, url: &Url) -> Option<Result<String>> {
     Some(Registry::of(host, url)?.and_then(|registry| {
         let place = registry.place(&format!("manifests/{}", registry.tag))?;
-        let manifest = body_of(send(place.request(&registry.client()?))?)?;
+        let manifest = body_of(host, &place)?;
         Ok(hex::encode(Sha256::digest(manifest)))
     }))
 }
@@ -62,13 +62,11 @@ pub fn digest_today(host: Host, url: &Url) -> Option<Result<String>> {
 struct Registry<'a> {
     host: Host<'a>,
     /// The server alone, without credentials.
-    server: reqwest::Url,
-    /// The same with the reference's own credentials, if it has some.
-    login: Option<reqwest::Url>,
+    server: url::Url,
+    /// The header for the reference's own credentials, if it has some.
+    login: Option<Secret>,
     name: String,
     tag: String,
-    /// One for all files, which then share its connections. None is made while all are cached.
-    client: OnceLock<Client>,
 }
 
 impl<'a> Registry<'a> {
@@ -79,34 +77,22 @@ impl<'a> Registry<'a> {
             _ => return None,
         };
         let parse = || {
-            let mut server = reqwest::Url::parse(&format!("{scheme}://{rest}")).ok()?;
+            let mut server = url::Url::parse(&format!("{scheme}://{rest}")).ok()?;
             let path = server.path()[1..].to_owned();
             let (name, tag) = path.split_once(':').unwrap_or((&path, "latest"));
             let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-/".contains(c);
             let is_sound = |text: &str| !text.is_empty() && text.chars().all(is_plain);
-            let login = server.password().map(|_| server.clone());
-            server
-                .set_username("")
-                .and(server.set_password(None))
-                .ok()?;
+            let has_password = server.password().is_some();
+            let login = http::take_login(&mut server).filter(|_| has_password);
             (is_sound(name) && is_sound(tag)).then(|| Self {
                 host,
                 server,
                 login,
                 name: name.into(),
                 tag: tag.into(),
-                client: OnceLock::new(),
             })
         };
         Some(parse().ok_or_else(|| usage!("write an image as oci://HOST/NAME:TAG@sha256:DIGEST")))
-    }
-
-    fn client(&self) -> Result<Client> {
-        if let Some(client) = self.client.get() {
-            return Ok(client.clone());
-        }
-        let client = download::client(self.host, None)?;
-        Ok(self.client.get_or_init(|| client).clone())
     }
 
     fn fetch(&self, kind: &str, descriptor: &Descriptor, most: u64) -> Result<Blob> {
@@ -124,28 +110,25 @@ impl<'a> Registry<'a> {
     }
 
     /// Asks anew for each file, since a token may last for only a minute.
-    fn place(&self, path: &str) -> Result<Place> {
+    fn place(&self, path: &str) -> Result<Request> {
         let url = self.server.join(&format!("/v2/{}/{path}", self.name))?;
-        let client = self.client()?;
-        let answer = send(client.head(url.clone()).header(ACCEPT, MANIFESTS))?;
-        let mut headers = vec![(ACCEPT, Secret::new(MANIFESTS))];
-        if answer.status() == 401 {
-            headers.push((AUTHORIZATION, self.meet_challenge(&client, &answer)?));
-        }
-        Ok(Place {
-            url: Url::new(url),
-            client: Some(client),
-            headers,
-        })
+        let get = Request::get(Url::new(url)).with(ACCEPT, Some(Secret::new(MANIFESTS)));
+        let head = Request {
+            method: Method::HEAD,
+            ..get.clone()
+        };
+        let answer = head.send(self.host)?;
+        let proof = (answer.status() == 401).then(|| self.meet_challenge(&answer));
+        Ok(get.with(AUTHORIZATION, proof.transpose()?))
     }
 
     /// Public registries want a token too, and give one to anybody.
-    fn meet_challenge(&self, client: &Client, answer: &Response) -> Result<Secret> {
+    fn meet_challenge(&self, answer: &Response) -> Result<Secret> {
         let texts = answer.headers().get_all(WWW_AUTHENTICATE).iter();
         let mut challenges = texts
             .filter_map(|text| http_auth::parse_challenges(text.to_str().ok()?).ok())
             .flatten();
-        let login = self.login(client)?;
+        let login = self.login.clone().or_else(|| self.saved_login());
         let Some(bearer) = challenges.find(|own| own.scheme.eq_ignore_ascii_case("bearer")) else {
             return login.context("the registry wants a password; log in with docker or podman");
         };
@@ -155,7 +138,7 @@ impl<'a> Registry<'a> {
                 own.eq_ignore_ascii_case(name).then(|| value.to_unescaped())
             })
         };
-        let realm = parameter("realm").and_then(|realm| reqwest::Url::parse(&realm).ok());
+        let realm = parameter("realm").and_then(|realm| url::Url::parse(&realm).ok());
         let mut realm =
             realm.context("the registry wants a token, and names no place to get one")?;
         ensure!(
@@ -166,13 +149,8 @@ impl<'a> Registry<'a> {
             .query_pairs_mut()
             .extend_pairs(parameter("service").map(|service| ("service", service)))
             .append_pair("scope", &format!("repository:{}:pull", self.name));
-        let headers: Vec<(HeaderName, _)> =
-            login.into_iter().map(|own| (AUTHORIZATION, own)).collect();
-        let place = Place {
-            headers,
-            ..Place::at(Url::new(realm))
-        };
-        let grant = send(place.request(client)).and_then(body_of);
+        let request = Request::get(Url::new(realm)).with(AUTHORIZATION, login);
+        let grant = body_of(self.host, &request);
         let grant = grant.context("getting the registry's token; a private image needs a login")?;
         let grant: Value = serde_json::from_slice(&grant).unwrap_or_default();
         let token = grant["token"].as_str().or(grant["access_token"].as_str());
@@ -180,16 +158,8 @@ impl<'a> Registry<'a> {
         Ok(Secret::new(format!("Bearer {token}")))
     }
 
-    /// The header for the reference's password, or else for one that docker or podman has saved.
-    fn login(&self, client: &Client) -> Result<Option<Secret>> {
-        if let Some(url) = &self.login {
-            let request = client
-                .get(url.clone())
-                .build()
-                .map_err(reqwest::Error::without_url)?;
-            let header = request.headers().get(AUTHORIZATION);
-            return Ok(header.and_then(|own| own.to_str().ok()).map(Secret::new));
-        }
+    /// The header for a password that docker or podman has saved.
+    fn saved_login(&self) -> Option<Secret> {
         let under =
             |variable, name| Some(Path::new(self.host.environment.get(variable)?).join(name));
         let files = match self.host.environment.get("REGISTRY_AUTH_FILE") {
@@ -199,11 +169,11 @@ impl<'a> Registry<'a> {
                 under("DOCKER_CONFIG", "config.json").or(under("HOME", ".docker/config.json")),
             ],
         };
-        Ok(files.into_iter().flatten().find_map(|file| {
+        files.into_iter().flatten().find_map(|file| {
             let saved: Value = serde_json::from_str(&read_text(&file, 1).ok()?).ok()?;
             let login = saved["auths"][self.server.authority()]["auth"].as_str()?;
             Some(Secret::new(format!("Basic {login}")))
-        }))
+        })
     }
 }
 
@@ -217,19 +187,14 @@ impl Store for Registry<'_> {
     }
 }
 
-fn send(request: RequestBuilder) -> Result<Response> {
-    match request.send() {
-        Ok(answer) => Ok(answer),
-        Err(error) => bail!("no answer: {}", download::describe(error)),
-    }
-}
-
-fn body_of(answer: Response) -> Result<Vec<u8>> {
+fn body_of(host: Host, request: &Request) -> Result<Vec<u8>> {
+    let answer = request.send(host)?;
     let (status, most, mut body) = (answer.status(), MAX_DOCUMENT_MEBIBYTES << 20, Vec::new());
     ensure!(status.is_success(), "http status: {}", status.as_u16());
-    match answer.take(most + 1).read_to_end(&mut body) {
-        Ok(length) if length as u64 <= most => Ok(body),
-        Ok(_) => bail!("the answer is larger than the limit of {MAX_DOCUMENT_MEBIBYTES} MiB"),
-        Err(error) => bail!("{}", download::describe(error)),
-    }
+    let mut reader = answer.into_body().into_reader().take(most + 1);
+    ensure!(
+        reader.read_to_end(&mut body)? as u64 <= most,
+        "the answer is larger than the limit of {MAX_DOCUMENT_MEBIBYTES} MiB"
+    );
+    Ok(body)
 }
