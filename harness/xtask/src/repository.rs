@@ -93,6 +93,7 @@ impl Repository {
     pub fn kmatrix(&self) -> Cmd<'_> {
         self.command(self.kmatrix_path())
             .env("KMATRIX_INVOKED_AS", "cargo xtask")
+            .env("KMATRIX_BUILT_IN", &self.target)
     }
 
     /// Replaces this process, so that kmatrix gets the signals, the input and the user's folder.

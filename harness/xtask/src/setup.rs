@@ -326,14 +326,26 @@ mod tests {
     }
 
     #[test]
-    fn what_xtask_and_kmatrix_share_is_compiled_once() {
-        let shell = xshell::Shell::new().unwrap();
-        let [ours, theirs] = ["xtask", "kmatrix"].map(|package| {
-            let tree = cmd!(shell, "cargo tree --locked --package={package} --edges=no-dev --prefix=none --no-dedupe '--format={p} {f}'");
+    fn what_xtask_and_the_agent_share_with_kmatrix_is_compiled_once() {
+        let (shell, agent) = (xshell::Shell::new().unwrap(), tempfile::tempdir().unwrap());
+        for name in ["Cargo.toml", "Cargo.lock"] {
+            (shell.copy_file(format!("../agent/{name}.in"), agent.path().join(name))).unwrap();
+        }
+        let manifest = format!("--manifest-path={}/Cargo.toml", agent.path().display());
+        let choices: [&[&str]; 3] = [
+            &["--package=kmatrix"],
+            &["--package=xtask"],
+            &[&manifest, "--features=beside-kmatrix"],
+        ];
+        let [kmatrix, others @ ..] = choices.map(|choice| {
+            let tree = cmd!(shell, "cargo tree --locked {choice...} --edges=no-dev --prefix=none --no-dedupe '--format={p} {f}'");
             tree.read().unwrap()
         });
-        let mut own: Vec<_> = ours.lines().filter(|line| !line.starts_with('x')).collect();
-        own.retain(|line| !theirs.lines().any(|other| other == *line));
+        let mut own: Vec<_> = others
+            .iter()
+            .flat_map(|tree| tree.lines().skip(1))
+            .collect();
+        own.retain(|line| !line.starts_with("xshell") && !kmatrix.lines().any(|it| it == *line));
         assert_eq!(own, [""; 0]);
     }
 

@@ -116,10 +116,7 @@ impl Apt {
             return Ok(apt);
         }
         let mut failure = anyhow!("no mirror");
-        for root in mirrors.urls(
-            &jiff::Timestamp::now().strftime(DATE_FORMAT).to_string(),
-            "",
-        )? {
+        for root in mirrors.urls(&chrono::Utc::now().format(DATE_FORMAT).to_string(), "")? {
             match apt.update(archive, &root) {
                 Ok(()) => {
                     File::create(stamp)?.set_modified(SystemTime::now())?;
@@ -354,9 +351,8 @@ impl Apt {
             .context("apt kept no Release file")?;
         let release = fs::read_to_string(release.path())?;
         let date = field(&release, "Date").context("the Release file has no date")?;
-        let date = jiff::fmt::rfc2822::DateTimeParser::new()
-            .parse_timestamp(date.replace("UTC", "+0000"))?;
-        Ok(date.strftime(DATE_FORMAT).to_string())
+        let date = chrono::DateTime::parse_from_rfc2822(&date.replace("UTC", "+0000"))?;
+        Ok(date.to_utc().format(DATE_FORMAT).to_string())
     }
 }
 

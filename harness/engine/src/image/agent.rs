@@ -1,5 +1,6 @@
 //! The agent for a guest's architecture: prebuilt beside kmatrix, or built from the sources in it.
 
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -56,14 +57,20 @@ pub fn prebuilt(host: Host, arch: Arch) -> Option<PathBuf> {
 }
 
 pub fn get(host: Host, archive: &Archive, arch: Arch) -> Result<Agent> {
+    // A checkout names the folder that kmatrix was built in, which has the agent's dependencies too.
+    let beside = host.environment.get("KMATRIX_BUILT_IN");
+    provide(host, archive, arch, beside.filter(|_| arch.is_host()))
+}
+
+fn provide(host: Host, archive: &Archive, arch: Arch, beside: Option<&OsStr>) -> Result<Agent> {
     if let Some(path) = prebuilt(host, arch) {
         return Ok(Agent { path, _entry: None });
     }
-    let library = cache::key(archive.pin(&sysroot(arch))?.hashes());
+    let key = cache::key((archive.pin(&sysroot(arch))?.hashes(), beside.is_some()));
     let entry = (host.cache).entry(
         Kind::Tool,
-        &format!("{}-{library}", file_name(arch)),
-        |folder| build(host, archive, arch, folder),
+        &format!("{}-{key}", file_name(arch)),
+        |folder| build(host, archive, arch, beside, folder),
     )?;
     Ok(Agent {
         path: entry.join(NAME),
@@ -71,7 +78,13 @@ pub fn get(host: Host, archive: &Archive, arch: Arch) -> Result<Agent> {
     })
 }
 
-fn build(host: Host, archive: &Archive, arch: Arch, folder: &Path) -> Result<()> {
+fn build(
+    host: Host,
+    archive: &Archive,
+    arch: Arch,
+    beside: Option<&OsStr>,
+    folder: &Path,
+) -> Result<()> {
     let (programs, linking) = (
         rust::for_agent(host, arch)?.join("bin"),
         Linking::without_compiler(host, archive, arch)?,
@@ -86,22 +99,32 @@ fn build(host: Host, archive: &Archive, arch: Arch, folder: &Path) -> Result<()>
             })?)
         },
     )?;
-    let words = "build --release --locked --target-dir target --target".split(' ');
-    let cargo = duct::cmd(programs.join("cargo"), words.chain([arch.rust_target]));
-    let cargo = cargo
-        .env("RUSTC", programs.join("rustc"))
-        .dir(workspace.path());
-    let home = Path::new(host.environment.get("HOME").unwrap_or_default()).join(".cargo");
-    let home = host
-        .environment
-        .get("CARGO_HOME")
-        .map_or(home, PathBuf::from);
-    let flags = [format!("--remap-path-prefix={}=/cargo", home.display())];
-    let cargo = linking.apply(&cargo, &flags);
+    let cargo = |words: Vec<OsString>| {
+        let cargo = duct::cmd(programs.join("cargo"), words).dir(workspace.path());
+        cargo.env("RUSTC", programs.join("rustc"))
+    };
+    let split = |line: &str| Vec::from_iter(line.split(' ').map(OsString::from));
+    let (cargo, made) = if let Some(target) = beside {
+        let mut words = split("rustc --locked --features beside-kmatrix -- -Cpanic=abort");
+        words.extend(linking.flags().into_iter().map(OsString::from));
+        // The user's own flags may be for the host's processor.
+        let cargo = cargo(words).env("CARGO_ENCODED_RUSTFLAGS", "");
+        (
+            cargo.env("CARGO_TARGET_DIR", target),
+            Path::new(target).join("debug"),
+        )
+    } else {
+        let target = arch.rust_target;
+        let line = format!("build --release --locked --target-dir target --target {target}");
+        let home = Path::new(host.environment.get("HOME").unwrap_or_default()).join(".cargo");
+        let home = (host.environment.get("CARGO_HOME")).map_or(home, PathBuf::from);
+        let flags = [format!("--remap-path-prefix={}=/cargo", home.display())];
+        let made = workspace.join(format!("target/{target}/release"));
+        (linking.apply(&cargo(split(&line)), &flags), made)
+    };
     host.remark(format_args!("building the {arch} agent, once"));
     stdout_of("cargo", &host.build("cargo", &cargo)?).context("building the agent")?;
-    let built = workspace.join(format!("target/{}/release/{NAME}", arch.rust_target));
-    Ok(fs::copy(built, folder.join(NAME)).map(drop)?)
+    Ok(fs::copy(made.join(NAME), folder.join(NAME)).map(drop)?)
 }
 
 pub fn export(host: Host, archive: &Archive, folder: &Path) -> Result<()> {
@@ -109,7 +132,7 @@ pub fn export(host: Host, archive: &Archive, folder: &Path) -> Result<()> {
     for arch in Arch::DEFAULT {
         replace_file(
             &folder.join(file_name(arch)),
-            &fs::read(get(host, archive, arch)?.path)?,
+            &fs::read(provide(host, archive, arch, None)?.path)?,
         )?;
     }
     Ok(())

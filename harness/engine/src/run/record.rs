@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use kmatrix_model::plan::Cell;
@@ -111,7 +111,8 @@ impl<'a> Record<'a> {
     /// Moves an earlier run's results aside at once, so that they are never taken for this one's.
     pub fn start(host: Host<'a>, spec: &RunSpec) -> Result<Self> {
         let ((folder, earlier), out) = (open_with_times(&spec.out, true)?, &spec.out);
-        let results = spec.not_run(format!("{:.0}", jiff::Timestamp::now()));
+        let results =
+            spec.not_run(humantime::format_rfc3339_seconds(SystemTime::now()).to_string());
         write(&results, out)?;
         if let Err(error) = private::save(host.environment, spec, &results.started) {
             host.remark(format_args!(

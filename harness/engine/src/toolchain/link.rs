@@ -12,6 +12,9 @@ use crate::host::Host;
 use crate::host::tools::Tool;
 use crate::store::cache::{self, Entry, Kind};
 
+/// At a random address, each process's code would have to be translated anew by QEMU.
+const STATIC: [&str; 2] = ["-Ctarget-feature=+crt-static", "-Crelocation-model=static"];
+
 pub fn sysroot(arch: Arch) -> PackageRequest {
     let (_, gcc) = arch.sysroot;
     let names = format!("libc6-dev linux-libc-dev libgcc-{gcc}-dev libstdc++-{gcc}-dev");
@@ -206,10 +209,12 @@ impl Linking {
 
     /// `flags` are the only others that rustc gets.
     pub fn apply(&self, cargo: &duct::Expression, flags: &[String]) -> duct::Expression {
-        // At a random address, each process's code would have to be translated anew by QEMU.
-        let common =
-            ["-Ctarget-feature=+crt-static", "-Crelocation-model=static"].map(String::from);
-        self.apply_shared(cargo, &[flags, &common].concat())
+        self.apply_shared(cargo, &[flags, &STATIC.map(String::from)].concat())
+    }
+
+    /// What [`Self::apply`] gives every crate, for `cargo rustc` to give only the last.
+    pub fn flags(&self) -> Vec<String> {
+        [&STATIC.map(String::from), &self.flags[..]].concat()
     }
 
     /// As [`Self::apply`], for a shared library.
