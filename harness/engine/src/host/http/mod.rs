@@ -1,5 +1,7 @@
 //! HTTP requests, each through the proxy that applies to it.
 
+mod resolver;
+
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Mutex;
@@ -15,6 +17,8 @@ use percent_encoding::percent_decode_str;
 use ureq::http::header::{AUTHORIZATION, LOCATION};
 use ureq::http::{self, HeaderName, Method};
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::unversioned::resolver::DefaultResolver;
+use ureq::unversioned::transport::DefaultConnector;
 use ureq::{Agent, Body, Proxy};
 
 use super::{Environment, Host};
@@ -178,7 +182,9 @@ fn client(host: Host, proxy: Option<&Url>) -> Result<Agent> {
         .timeout_connect(patience)
         .timeout_per_write(patience)
         .timeout_per_read(patience);
-    Ok(known.entry(key).or_insert(config.build().into()).clone())
+    let resolver = resolver::Remembering::<DefaultResolver>::default();
+    let client = Agent::with_parts(config.build(), DefaultConnector::default(), resolver);
+    Ok(known.entry(key).or_insert(client).clone())
 }
 
 #[cfg(test)]
