@@ -10,7 +10,7 @@ pub(crate) mod program_info;
 pub(crate) mod ring;
 pub(crate) mod skeletons;
 
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -40,6 +40,14 @@ impl Namespace {
 /// The time by one of the kernel's clocks. BPF programs read the monotonic one.
 pub(crate) fn clock(id: ClockId) -> Duration {
     Duration::try_from(clock_gettime(id)).unwrap_or_default()
+}
+
+/// Checks `size` against the file before it allocates.
+pub(crate) fn read_part(file: &std::fs::File, (offset, size): (u64, u64)) -> Option<Vec<u8>> {
+    let is_inside = offset.checked_add(size)? <= file.metadata().ok()?.len();
+    let mut bytes = vec![0; usize::try_from(size).ok().filter(|_| is_inside)?];
+    file.read_exact_at(&mut bytes, offset).ok()?;
+    Some(bytes)
 }
 
 pub(crate) fn nanoseconds(time: Duration) -> u64 {

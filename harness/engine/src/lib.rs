@@ -116,9 +116,9 @@ impl Engine {
             clients,
         } = self;
         let done = work(Host {
-            clients,
             environment,
             cache,
+            clients,
             cancel,
             subscriber,
         });

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
 
 use super::bytes::{Cursor, Endian};
 use super::metadata::{Metadata, feature};
@@ -92,14 +91,8 @@ struct Sections<'a> {
 }
 
 impl Sections<'_> {
-    /// Checks `size` against the file before it allocates.
     fn at(&self, offset: u64, size: u64) -> Option<Vec<u8>> {
-        if size > MAX_SECTION || offset.checked_add(size)? > self.length {
-            return None;
-        }
-        let mut bytes = vec![0; size.try_into().ok()?];
-        self.file.read_exact_at(&mut bytes, offset).ok()?;
-        Some(bytes)
+        (size <= MAX_SECTION).then(|| crate::sys::read_part(self.file, (offset, size)))?
     }
 
     /// Returns where the records start.

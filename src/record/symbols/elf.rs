@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 
 use object::elf::{self, FileHeader32, FileHeader64};
@@ -97,9 +96,13 @@ impl Elf {
         let header = H::parse(data).ok()?;
         let endian = header.endian().ok()?;
         let sections = header.sections(endian, data).ok()?;
+        // `ReadCache` would keep a second copy of sections that have megabytes.
+        let read = |section: &H::SectionHeader| {
+            crate::sys::read_part(file, section.file_range(endian).unwrap_or_default())
+        };
         let content = |name: &str| -> Option<(u64, Bytes)> {
             let (_, section) = sections.section_by_name(endian, name.as_bytes())?;
-            let bytes = read_part(file, section.file_range(endian)).filter(|b| !b.is_empty())?;
+            let bytes = read(section).filter(|b| !b.is_empty())?;
             Some((section.sh_addr(endian).into(), bytes.into()))
         };
         if self.unwind.is_none() {
@@ -128,7 +131,7 @@ impl Elf {
             };
             self.has_symtab |= kind == elf::SHT_SYMTAB;
             let base = self.names.len();
-            (self.names).append(&mut read_part(file, strings.file_range(endian))?);
+            (self.names).append(&mut read(strings)?);
             for symbol in table.iter().filter(|symbol| !symbol.is_undefined(endian)) {
                 let name = base + symbol.st_name(endian) as usize;
                 let is_function = matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC);
@@ -247,15 +250,6 @@ impl Elf {
             .as_ref()?
             .return_address(self.address_of(offset)?)
     }
-}
-
-/// For sections of megabytes. `ReadCache` would keep a second copy of them.
-fn read_part(file: &File, place: Option<(u64, u64)>) -> Option<Vec<u8>> {
-    let (offset, size) = place.unwrap_or_default();
-    let is_inside = offset.checked_add(size)? <= file.metadata().ok()?.len();
-    let mut bytes = vec![0; usize::try_from(size).ok().filter(|_| is_inside)?];
-    file.read_exact_at(&mut bytes, offset).ok()?;
-    Some(bytes)
 }
 
 /// The symbols with the highest start that is not above `address`.

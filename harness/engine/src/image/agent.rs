@@ -103,7 +103,7 @@ fn build(
         let cargo = duct::cmd(programs.join("cargo"), words).dir(workspace.path());
         cargo.env("RUSTC", programs.join("rustc"))
     };
-    let split = |line: &str| Vec::from_iter(line.split(' ').map(OsString::from));
+    let split = |line: &str| line.split(' ').map(OsString::from).collect::<Vec<_>>();
     let (cargo, made) = if let Some(target) = beside {
         let mut words = split("rustc --locked --features beside-kmatrix -- -Cpanic=abort");
         words.extend(linking.flags().into_iter().map(OsString::from));

@@ -114,7 +114,7 @@ fn each_redirect_has_its_own_proxy_and_a_login_stays_with_its_server() {
     // As `printf bob:p@ss | base64` gives.
     let bob = "first for Basic Ym9iOnBAc3M=";
     assert_eq!(
-        Vec::from_iter(requests.try_iter()),
+        requests.try_iter().collect::<Vec<_>>(),
         [bob, bob, "second for nobody", "proxy for nobody"]
     );
 }

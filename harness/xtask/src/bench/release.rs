@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -14,8 +15,6 @@ use super::medians;
 use crate::repository::{Repository, list, quietly, text};
 
 const RELEASE: &str = "93fa8a8";
-/// These have nearly every test of that release's default profile, whose other cells repeat them.
-const CELLS: [&str; 4] = ["--kernel", "6.12", "--topology", "hole"];
 
 /// A test that has since got a second case, and the case that it was.
 const RENAMED: (&str, &str) = ("losses_add_up", "losses_add_up::case_1_within_reach");
@@ -69,7 +68,7 @@ fn first_verdict(repository: &Repository, old: &Checkout, scratch: &Path) -> Res
 
 fn matrix(repository: &Repository, old: &Checkout, scratch: &Path) -> Result<()> {
     let (shell, out) = (&repository.shell, scratch.join("results"));
-    let theirs = |more: &[&str]| old.xtask(repository, &[&["matrix"], &CELLS[..], more].concat());
+    let theirs = |more: &[&str]| old.xtask(repository, &[&["matrix"], more].concat());
     let ours = |more: &[&str]| {
         quietly(emulated(cmd!(
             repository,
@@ -79,7 +78,7 @@ fn matrix(repository: &Repository, old: &Checkout, scratch: &Path) -> Result<()>
     };
     // These build the suites and make the snapshots. They select no test, which is status 2.
     let _ = theirs(&["--exact", "nothing"]);
-    let _ = ours(&[&CELLS[..], &["--exact", "nothing"]].concat());
+    let _ = ours(&["--exact", "nothing"]);
 
     let old_out = old.0.join("kmatrix-results");
     let planned = repository.cells(&old_out)?;
@@ -87,48 +86,71 @@ fn matrix(repository: &Repository, old: &Checkout, scratch: &Path) -> Result<()>
     let (mut new, mut old) = (Side::default(), Side::default());
     // They take turns suite by suite, since the host's speed drifts within minutes.
     for suite in suites.map(text).collect::<BTreeSet<_>>() {
-        old.cpu += cpu_time(|| theirs(&["--suite", suite]))?;
-        old.cells.extend(repository.cells(&old_out)?);
+        let before = Side::of(repository, &old_out, || theirs(&["--suite", suite]))?;
         // So `--failed` runs today's tests of those names, and none of the newer ones.
-        let passed = shell.read_file(old_out.join("results.json"))?;
-        let passed = passed.replace(RENAMED.0, RENAMED.1);
-        shell.write_file(
-            out.join("results.json"),
-            passed.replace("\"pass\"", "\"fail\""),
-        )?;
-        new.cpu += cpu_time(|| ours(&["--failed"]))?;
-        new.cells.extend(repository.cells(&out)?);
+        let mut results = shell.read_file(old_out.join("results.json"))?;
+        for (from, to) in [
+            RENAMED,
+            (r#""pass""#, r#""fail""#),
+            (r#""skip""#, r#""fail""#),
+        ] {
+            results = results.replace(from, to);
+        }
+        shell.write_file(out.join("results.json"), results)?;
+        let now = Side::of(repository, &out, || ours(&["--failed"]))?;
+        now.report(&format!("`{suite}`"), &before)?;
+        new.add(now);
+        old.add(before);
     }
-
-    let [count, their_count] = [&new, &old].map(|side| side.tests().count());
-    ensure!(count == their_count, "{count} tests ran for {their_count}");
-    let what = format!("the cells' time for {count} tests of {RELEASE}, against that commit's");
-    let ratio = new.seconds() / old.seconds();
-    AtMost(0.5, "×").report(&what, &format!("{new} against {old}"), ratio);
-    Ok(())
+    new.report("the default profile", &old)
 }
 
-/// What one of the two has run, and the host's CPU time for it.
+/// What one of the two has run, and the seconds and the host's CPU time for it.
 #[derive(Default)]
 struct Side {
     cells: Vec<Value>,
+    wall: f64,
     cpu: f64,
 }
 
 impl Side {
+    fn of(repository: &Repository, out: &Path, work: impl FnOnce() -> Result<()>) -> Result<Self> {
+        let started = Instant::now();
+        Ok(Self {
+            cpu: cpu_time(work)?,
+            wall: started.elapsed().as_secs_f64(),
+            cells: repository.cells(out)?,
+        })
+    }
+
     fn tests(&self) -> impl Iterator<Item = &Value> {
         self.cells.iter().flat_map(|cell| list(&cell["tests"]))
     }
 
-    fn seconds(&self) -> f64 {
-        seconds(self.cells.iter())
+    fn add(&mut self, other: Self) {
+        self.cells.extend(other.cells);
+        self.wall += other.wall;
+        self.cpu += other.cpu;
+    }
+
+    fn report(&self, what: &str, old: &Self) -> Result<()> {
+        let [count, their_count] = [self, old].map(|side| side.tests().count());
+        ensure!(count == their_count, "{count} tests ran for {their_count}");
+        let what = format!("{what} of {RELEASE}, {count} results, against that commit");
+        let figures = format!("{self} against {old}");
+        AtMost(0.5, "×").report(&what, &figures, self.wall / old.wall);
+        Ok(())
     }
 }
 
 impl fmt::Display for Side {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (whole, tests, cpu) = (self.seconds(), seconds(self.tests()), self.cpu);
-        write!(f, "{whole:.0} s ({tests:.0} s in tests, {cpu:.0} s of CPU)")
+        let Self { wall, cpu, .. } = self;
+        let (cells, tests) = (seconds(self.cells.iter()), seconds(self.tests()));
+        write!(
+            f,
+            "{wall:.0} s (cells {cells:.0} s, tests {tests:.0} s, CPU {cpu:.0} s)"
+        )
     }
 }
 

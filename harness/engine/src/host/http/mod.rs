@@ -126,7 +126,7 @@ impl Request {
 pub fn take_login(url: &mut url::Url) -> Option<Secret> {
     let login = format!("{}:{}", url.username(), url.password().unwrap_or_default());
     url.set_username("").and(url.set_password(None)).ok()?;
-    let encoded = BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&login)));
+    let encoded = BASE64_STANDARD.encode(percent_decode_str(&login).collect::<Vec<_>>());
     (login != ":").then(|| Secret::new(format!("Basic {encoded}")))
 }
 
