@@ -84,19 +84,19 @@ impl Libraries {
         packages: &Payload,
         own: &mut Payload,
     ) -> Result<()> {
-        let program = Place {
-            host: host.canonicalize()?,
-            guest: own.follow(guest)?,
-        };
-        let Some(dynamic) = Dynamic::read(&program.host, self.arch) else {
+        let Some(dynamic) = Dynamic::read(host, self.arch) else {
             return Ok(());
         };
         let Some(loader) = dynamic.loader.clone() else {
             return Ok(());
         };
+        let program = Place {
+            host: host.canonicalize()?,
+            guest: own.follow(guest)?,
+        };
         let arch = self.arch;
         let lacks = |name: &str| {
-            let program = program.host.display();
+            let program = host.display();
             format!("{program} needs {name}, which is not on this host for {arch}")
         };
         let (home, is_distributions) = (self.add_loader(&loader, packages, own))
@@ -107,31 +107,20 @@ impl Libraries {
 
         // The first to need a name decides, breadth first.
         let mut named = BTreeSet::from_iter(loader.file_name().map(OsString::from));
-        let mut waiting = VecDeque::from([(program.clone(), dynamic, Vec::new())]);
+        let mut waiting = VecDeque::from([(program, dynamic, Vec::new())]);
         while let Some((user, dynamic, inherited)) = waiting.pop_front() {
-            let expand = |text: &str| self.expand(text, &user, &home);
-            let folders = |list: Option<&str>| -> Vec<_> {
-                let entries = list.into_iter().flat_map(|own| own.split(':'));
-                entries.map(expand).collect()
+            let folders = |list: &String| -> Vec<_> {
+                let entries = list.split(':');
+                entries.map(|own| self.expand(own, &user, &home)).collect()
             };
-            // An RPATH also serves the libraries that it leads to, unless they have a RUNPATH.
-            let has_runpath = dynamic.runpath.is_some();
-            let rpath = folders(dynamic.rpath.as_deref().filter(|_| !has_runpath));
-            let rpath = [rpath, inherited].concat();
-            let mut search = Vec::new();
-            let before = rpath.iter().filter(|_| !has_runpath).cloned();
-            search.extend(before.map(|folder| (folder, Step::Named)));
-            let variable = self.variable.iter().map(Place::same).enumerate();
-            search.extend(variable.map(|(at, folder)| (folder, Step::Variable(at))));
-            let after = folders(dynamic.runpath.as_deref()).into_iter();
-            search.extend(after.map(|folder| (folder, Step::Named)));
-
-            let needed = dynamic.needed.iter();
-            let needed = needed.filter(|name| named.insert(name.into()));
-            let needed: Vec<_> = needed.map(|name| (name, expand(name))).collect();
-            for (name, as_path) in needed {
+            // An RPATH also serves the libraries that it leads to. Beside a RUNPATH it is void.
+            let runpath = dynamic.runpath.as_ref().map(folders);
+            let rpath = dynamic.rpath.as_ref().filter(|_| runpath.is_none());
+            let rpath = [rpath.map(folders).unwrap_or_default(), inherited].concat();
+            let search = self.search_path(&rpath, runpath.as_deref());
+            for name in (dynamic.needed.iter()).filter(|name| named.insert(name.into())) {
                 let found = if name.contains('/') {
-                    self.first([(as_path, Step::Named)])
+                    self.first([(self.expand(name, &user, &home), Step::Named)])
                 } else {
                     let listed = search.iter().map(|(own, step)| (own.join(name), *step));
                     (self.first(listed)).or_else(|| self.installed(name, private))
@@ -156,6 +145,15 @@ impl Libraries {
             }
         }
         Ok(())
+    }
+
+    fn search_path(&self, rpath: &[Place], runpath: Option<&[Place]>) -> Vec<(Place, Step)> {
+        let (before, after) = runpath.map_or((rpath, &[][..]), |own| (&[], own));
+        let named = |folder: &Place| (folder.clone(), Step::Named);
+        let variable = self.variable.iter().enumerate();
+        let variable = variable.map(|(at, folder)| (Place::same(folder), Step::Variable(at)));
+        let all = before.iter().map(named).chain(variable);
+        all.chain(after.iter().map(named)).collect()
     }
 
     /// Returns a folder that it searches unasked, and whether it is the distribution's loader.

@@ -1,14 +1,15 @@
 //! What kind of program a file of the host is, a script's interpreter, and what an ELF file needs.
 
-use std::ffi::CStr;
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use kmatrix_model::arch::Arch;
-use object::read::elf::{Dyn, ElfFile64};
-use object::{Endianness, Object, ObjectSection, ReadCache, SectionIndex, elf};
+use object::read::elf::{Dyn, ElfFile64, ProgramHeader};
+use object::{Endianness, Object, ObjectSegment, ReadCache, ReadRef, StringTable, elf};
 
 pub enum Program {
     Elf(object::Architecture),
@@ -67,7 +68,6 @@ impl Program {
 }
 
 /// What an ELF file asks of the loader.
-#[derive(Default)]
 pub struct Dynamic {
     pub loader: Option<PathBuf>,
     pub needed: Vec<String>,
@@ -76,37 +76,40 @@ pub struct Dynamic {
 }
 
 impl Dynamic {
-    /// Nothing for a file that a loader for `arch` would pass over.
+    /// Nothing for a file that a loader for `arch` would pass over, or that has no use for one.
     pub fn read(path: &Path, arch: Arch) -> Option<Self> {
         let data = ReadCache::new(File::open(path).ok()?);
         let file = ElfFile64::<Endianness, _>::parse(&data).ok()?;
         if Arch::of_elf(file.architecture()) != Some(arch) {
             return None;
         }
-        let loader = file
-            .section_by_name(".interp")
-            .and_then(|own| own.data().ok());
-        let loader = loader.and_then(|text| CStr::from_bytes_until_nul(text).ok()?.to_str().ok());
-        let mut dynamic = Self {
-            loader: loader.map(PathBuf::from),
-            ..Self::default()
+        // The loader knows only segments, and a file need have no sections.
+        let (endian, segments) = (file.endian(), file.elf_program_headers());
+        let loader = (segments.iter()).find_map(|own| own.interpreter(endian, &data).ok()?);
+        let entries = (segments.iter()).find_map(|own| own.dynamic(endian, &data).ok()?)?;
+        let values = |tag| {
+            let tagged = (entries.iter()).filter(move |own| own.tag32(endian) == Some(tag));
+            tagged.map(|own| own.d_val(endian))
         };
-        let (endian, sections) = (file.endian(), file.elf_section_table());
-        let (entries, names) = sections
-            .dynamic(endian, &data)
-            .ok()?
-            .unwrap_or((&[], SectionIndex(0)));
-        let names = sections.strings(endian, &data, names).ok()?;
-        for entry in entries {
-            let bytes = || names.get(entry.val32(endian)?).ok();
-            let text = || Some(String::from_utf8_lossy(bytes()?).into());
-            match entry.tag32(endian) {
-                Some(elf::DT_NEEDED) => dynamic.needed.extend(text()),
-                Some(elf::DT_RPATH) => dynamic.rpath = text(),
-                Some(elf::DT_RUNPATH) => dynamic.runpath = text(),
-                _ => {}
-            }
-        }
-        Some(dynamic)
+        let (address, size) = values(elf::DT_STRTAB).zip(values(elf::DT_STRSZ)).next()?;
+        let start = file.segments().find_map(|own| {
+            let (offset, length) = own.file_range();
+            let within = address
+                .checked_sub(own.address())
+                .filter(|at| *at < length)?;
+            offset.checked_add(within)
+        })?;
+        // All at once, since `ReadCache` gives up on a string of over 4 KiB.
+        let names = StringTable::new(data.read_bytes_at(start, size).ok()?, 0, size);
+        let texts = |tag| {
+            let all = values(tag).filter_map(|at| names.get(at.try_into().ok()?).ok());
+            all.map(|text| String::from_utf8_lossy(text).into_owned())
+        };
+        Some(Self {
+            loader: loader.map(|path| OsStr::from_bytes(path).into()),
+            needed: texts(elf::DT_NEEDED).collect(),
+            rpath: texts(elf::DT_RPATH).next(),
+            runpath: texts(elf::DT_RUNPATH).next(),
+        })
     }
 }

@@ -37,6 +37,12 @@ mv linked/real/libown.so.1.0 linked/real/file && ln -s real linked/lib && ln -s 
 program linked/main linked/real/file $RUNPATH,'$ORIGIN/lib'
 library far/libfar.so && mkdir aside
 program around/main far/libfar.so -Xlinker -rpath="$PWD/aside/../far"
+library long/libm.so.6
+program long/main long/libm.so.6 $RUNPATH,"$(seq -s: -f /nowhere/%g 600)":'$ORIGIN'
+library bare/libm.so.6
+program bare/main bare/libm.so.6 $RUNPATH,'$ORIGIN'
+# It has no sections then.
+for field in 'seek=40 count=8' 'seek=60 count=4'; do dd if=/dev/zero of=bare/main bs=1 conv=notrunc $field; done
 library variable/libboth.so && library old/libboth.so && library new/libboth.so
 program old/main old/libboth.so $RPATH,'$ORIGIN'
 program new/main new/libboth.so $RUNPATH,'$ORIGIN'
@@ -73,12 +79,12 @@ fn each_program_keeps_its_own(#[case] arch: &str, #[case] packages: &str) {
     };
     project.write(
         "all",
-        "#!/bin/sh\nfor own in one two deep handed linked around old new; do $own/main; done\n\
+        "#!/bin/sh\nfor own in one two deep handed linked around long bare old new; do $own/main; done\n\
          echo sed runs | sed -n p\n",
     );
     let expected = "one/lib/libacl.so.1\ntwo/lib/libacl.so.1\ndeep/lib/more/libm.so.6\n\
-        handed/lib/libm.so.6\nlinked/real/libown.so.1.0\nfar/libfar.so\nold/libboth.so\n\
-        variable/libboth.so\nsed runs\n";
+        handed/lib/libm.so.6\nlinked/real/libown.so.1.0\nfar/libfar.so\nlong/libm.so.6\n\
+        bare/libm.so.6\nold/libboth.so\nvariable/libboth.so\nsed runs\n";
     let prints_it = |command: duct::Expression| {
         let command = command.env("LD_LIBRARY_PATH", project.path("variable"));
         finish(&command).exits(0).prints(expected);
@@ -87,7 +93,8 @@ fn each_program_keeps_its_own(#[case] arch: &str, #[case] packages: &str) {
         prints_it(project.program("sh", ["all"]));
     }
     // Some come with their folders, some alone, and one to another place.
-    let copies = "all one two/main deep/main linked around/main old/main new/main";
+    let copies =
+        "all one two/main deep/main linked around/main long/main bare/main old/main new/main";
     let copies = copies.replace(' ', " --copy ");
     let moved = "--copy handed/main:/opt/elsewhere/main";
     project.write(
