@@ -105,7 +105,12 @@ static __always_inline __u32 size_of_registers(void *any)
 	struct pt_regs___s390 *s390 = any;
 	struct pt_regs___riscv *riscv = any;
 
-#define STRIDE(array, field) (bpf_core_field_offset(array[1].field) - bpf_core_field_offset(array[0].field))
+	/* Without the barrier, clang 11 crashes on these branches. */
+#define STRIDE(array, field) ({ \
+	__u32 stride = bpf_core_field_offset(array[1].field) - bpf_core_field_offset(array[0].field); \
+	barrier_var(stride); \
+	stride; \
+})
 	if (bpf_core_field_exists(x86->ip))
 		return STRIDE(x86, ip);
 	if (bpf_core_field_exists(arm64->pc))
