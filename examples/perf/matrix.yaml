@@ -21,8 +21,8 @@ guests:
 
 profiles:
   default:
-    # One test polls for an event a fixed number of times, which ends too soon where CPUs take turns.
-    - { kernels: ["6.1", "6.12"], arches: [x86_64], topologies: [equal, hole], parallel: true }
+    # One test polls for an event a fixed number of times, which can end too soon where emulated CPUs take turns.
+    - { kernels: ["6.1", "6.12"], arches: [x86_64], topologies: [equal, hole] }
 
 expect:
   - tests: "perf::Test dwarf unwind"

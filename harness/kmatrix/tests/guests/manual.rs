@@ -14,6 +14,19 @@ fn words(line: &str) -> String {
     line.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
+/// Most of them run only in slow steps.
+#[test]
+fn every_example_has_a_plan() {
+    let folders = std::fs::read_dir(format!("{REPOSITORY}/examples")).unwrap();
+    let files = folders.map(|own| own.unwrap().path().join("matrix.yaml"));
+    let files: Vec<_> = files.filter(|own| own.exists()).collect();
+    assert!(!files.is_empty());
+    for file in files {
+        let words = ["plan".into(), "-f".into(), file];
+        finish(&Project::empty().program(KMATRIX, words)).exits(0);
+    }
+}
+
 #[rstest]
 #[case("README.md", "examples", 2)]
 #[case("docs/kmatrix/tutorial.md", "examples/tutorial/.", 12)]
