@@ -127,6 +127,8 @@ impl Libraries {
                 };
                 let is_common = (found.as_ref()).is_none_or(|(own, ..)| self.is_common(&own.host));
                 if is_distributions && is_common && packages.has(&self.multiarch().join(name)) {
+                    // What it needs in turn may be the user's own build.
+                    waiting.extend(found.map(|(own, _, needs)| (own, needs, rpath.clone())));
                     continue;
                 }
                 let (mut library, step, dynamic) = found.with_context(|| lacks(name))?;

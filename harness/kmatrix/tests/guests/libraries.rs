@@ -121,6 +121,23 @@ fn a_bundle_with_its_own_loader_and_c_library_stays_whole() {
 }
 
 #[test]
+fn a_packages_library_gets_the_own_build_of_what_it_needs() {
+    let script = r#"
+        mkdir variable && cp "$("$CC" -print-file-name=libgcc_s.so.1)" variable
+        printf '%s\n' '#define _GNU_SOURCE' '#include <dlfcn.h>' 'const char *which(void) { Dl_info own;' \
+            'return dladdr(dlsym(RTLD_DEFAULT, "_Unwind_Resume"), &own) ? own.dli_fname : "none"; }' >where.c
+        program ./main where.c -ldl -Wl,--no-as-needed -l:libstdc++.so.6
+    "#;
+    let project = built("cc", script);
+    let expected = format!("{}\n", project.path("variable/libgcc_s.so.1").display());
+    let in_guest = project.command("run --package bookworm/libstdc++6 -- ./main");
+    for command in [project.program("./main", [""; 0]), in_guest] {
+        let command = command.env("LD_LIBRARY_PATH", project.path("variable"));
+        finish(&command).exits(0).prints(&expected);
+    }
+}
+
+#[test]
 fn a_missing_library_is_named() {
     let script = "library lib/libown.so; program ./main lib/libown.so";
     let ran = built("cc", script).run("run -- ./main");
