@@ -133,7 +133,7 @@ fn supervise(ground: &Ground, hunt: &mut Hunt, journal: &mut Journal) -> Result<
     let (sender, finished) = mpsc::channel();
     let (mut running, mut arches, mut announced) = (HashSet::<Probe>::new(), HashSet::new(), 0);
     std::thread::scope(|threads| {
-        let mut follow = || loop {
+        let mut follow = || 'decide: loop {
             let next = hunt.advance(jobs);
             for finding in &hunt.findings.found[announced..] {
                 host.emit(Event::Found { finding });
@@ -152,6 +152,9 @@ fn supervise(ground: &Ground, hunt: &mut Hunt, journal: &mut Journal) -> Result<
             let (probe, trial) = loop {
                 host.cancel.check()?;
                 if may_end && spent() >= budget {
+                    if hunt.visit_early_failure() {
+                        continue 'decide;
+                    }
                     return Ok(None);
                 }
                 for probe in &wanted {

@@ -122,6 +122,8 @@ pub struct Hunt<'a> {
     is_sampling: bool,
     /// Of the next machine. The control is the first.
     position: usize,
+    /// The search's trials that have finished before their turn.
+    early: Vec<Probe>,
     /// The search's latest trial, and its failures that have yet to be explained.
     last: Probe,
     pending: Vec<Failure>,
@@ -166,6 +168,7 @@ impl<'a> Hunt<'a> {
             // Outputs are compared with those of the whole control.
             is_sampling: manner.has_samples && !manner.same_output,
             position: 1,
+            early: Vec::new(),
             last: Probe::of(&known[0], None, 0),
             pending: Vec::new(),
             consulted: 0,
@@ -183,6 +186,9 @@ impl<'a> Hunt<'a> {
     }
 
     pub fn record(&mut self, probe: Probe, trial: Trial) {
+        if probe.round == 0 && probe.machine != *self.control() {
+            self.early.push(probe.clone());
+        }
         self.trials.insert(probe, trial);
     }
 
@@ -232,7 +238,10 @@ impl<'a> Hunt<'a> {
                 }
             }
             match self.search(self.position) {
-                Some(probe) if self.trials.contains_key(&probe) => self.visit(probe),
+                Some(probe) if self.trials.contains_key(&probe) => {
+                    self.position += 1;
+                    self.visit(probe);
+                }
                 Some(_) => return Next::Try(Phase::Search, self.ahead(width)),
                 None if self.end_samples() => {}
                 None => return Next::Over,
@@ -246,6 +255,14 @@ impl<'a> Hunt<'a> {
             self.position = 1;
         }
         std::mem::take(&mut self.is_sampling)
+    }
+
+    /// Takes up a failure that waits behind a slower machine, and returns whether there was one. A search
+    /// that is cut short must not report that it found nothing after it has seen one.
+    pub fn visit_early_failure(&mut self) -> bool {
+        let has_failed = |probe: &&Probe| !self.failures(&self.trials[*probe]).is_empty();
+        let probe = self.early.iter().find(has_failed).cloned();
+        probe.map(|probe| self.visit(probe)).is_some()
     }
 
     /// Nothing once the control has passed the tests that the search is to run.
@@ -273,7 +290,7 @@ impl<'a> Hunt<'a> {
     }
 
     fn visit(&mut self, probe: Probe) {
-        self.position += 1;
+        self.early.retain(|own| *own != probe);
         let (trial, machine) = (&self.trials[&probe], probe.machine.clone());
         if self.findings.tried.iter().any(|own| own.machine == machine) {
             return;
@@ -283,7 +300,7 @@ impl<'a> Hunt<'a> {
         if probe.sample.is_some() {
             findings.sampled.extend(remark.is_none().then_some(machine));
         } else {
-            findings.unreached = self.known.len().saturating_sub(self.position);
+            findings.unreached -= usize::from(self.known[1..].contains(&machine));
             findings.sampled.retain(|own| *own != machine);
             findings.tried.push(Visit { machine, remark });
         }

@@ -296,6 +296,43 @@ fn a_test_that_the_controls_sample_lacks_is_found_or_set_aside(
     assert!(findings.dismissed.is_empty() && findings.tried.is_empty());
 }
 
+#[rstest]
+fn a_failure_behind_a_slow_machine_is_shrunk_when_the_search_is_cut_short(
+    #[values(Manner::default(), SAMPLING)] manner: Manner,
+) {
+    let known = space(1).known();
+    let (slow, failing) = (&known[2], &known[3]);
+    let mut hunt = Hunt::new(space(1), manner).unwrap();
+    while let Next::Try(phase, mut probes) = hunt.advance(2) {
+        if phase != Phase::Shrink {
+            probes.retain(|own| own.machine != *slow && known[..4].contains(&own.machine));
+        }
+        // Only the slow machine is left when the time is up.
+        if probes.is_empty() && !hunt.visit_early_failure() {
+            break;
+        }
+        for probe in probes {
+            let failure = (probe.machine == *failing).then(|| Failure {
+                test: TestId::default(),
+                outcome: Outcome::Fail,
+                reason: "lost".into(),
+            });
+            let trial = Trial {
+                failures: Vec::from_iter(failure),
+                has_pass: true,
+                ..Trial::default()
+            };
+            hunt.record(probe, trial);
+        }
+    }
+    let [found] = &hunt.findings.found[..] else {
+        panic!("{:?}", summary(&hunt.findings))
+    };
+    assert!(found.smallest.machine == *failing);
+    let whole = if manner.has_samples { 0 } else { 2 };
+    assert_eq!(hunt.findings.unreached, known.len() - 1 - whole);
+}
+
 #[test]
 fn a_common_cause_is_shrunk_without_the_machines_on_the_way() {
     let findings = hunt(space(1), 1, 1, |Probe { machine, .. }| {
