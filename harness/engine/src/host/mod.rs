@@ -221,11 +221,15 @@ pub fn both<A: Send, B>(one: impl FnOnce() -> A + Send, other: impl FnOnce() -> 
 
 /// As many guests as there are cores, if the free memory holds them.
 pub fn default_jobs(guest_mebibytes: u32) -> usize {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    room_for(guest_mebibytes).clamp(1, cores)
+}
+
+/// How many guests the free memory holds.
+pub fn room_for(guest_mebibytes: u32) -> usize {
     /// QEMU's own share, mostly translated code.
     const OVERHEAD: usize = 300;
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let free = free_bytes().unwrap_or(usize::MAX) >> 20;
-    (free / (guest_mebibytes as usize + OVERHEAD)).clamp(1, cores)
+    (free_bytes().unwrap_or(usize::MAX) >> 20) / (guest_mebibytes as usize + OVERHEAD)
 }
 
 fn free_bytes() -> Option<usize> {

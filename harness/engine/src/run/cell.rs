@@ -1,8 +1,11 @@
 //! One cell's turn on a worker: its suites, and the checks that span them.
 
 use std::collections::BTreeSet;
+use std::fs;
+use std::io::Write;
 use std::time::Instant;
 
+use anyhow::{Context, Result};
 use kmatrix_model::plan::Cell;
 use kmatrix_model::results::{self, Stage, Subject, TestResult, WHOLE_SUITE};
 use kmatrix_model::spec::{self, Filter};
@@ -15,6 +18,7 @@ use super::record::Record;
 use super::reuse::{Kept, Slot};
 use super::session::Session;
 use super::suite::SuiteRun;
+use super::workers::Background;
 use crate::event::Event;
 use crate::framework::Failure;
 
@@ -37,10 +41,22 @@ impl Failure {
     }
 }
 
-impl CellRun<'_> {
+impl<'a> CellRun<'a> {
     /// The folder with its logs, relative to the output folder.
     pub fn logs(&self) -> String {
         format!("{}/{}", results::LOGS, self.cell.id.file_name())
+    }
+
+    pub fn append_log(&self, name: &str, suite: &str, content: &[u8]) -> Result<()> {
+        let Runner { spec, mask, .. } = self.runner;
+        let path = spec.out.join(self.logs()).join(name);
+        let write = || {
+            fs::create_dir_all(path.with_file_name(""))?;
+            let mut file = fs::File::options().create(true).append(true).open(&path)?;
+            writeln!(file, "=== a guest for {suite}")?;
+            file.write_all(&mask.bytes(content))
+        };
+        write().with_context(|| format!("writing {}", path.display()))
     }
 
     /// Gives a failure the command that reruns `suite` or all the cell, or with `alone` only itself.
@@ -58,27 +74,32 @@ impl CellRun<'_> {
         }
     }
 
-    fn add(&self, test: TestResult) {
+    fn add(&self, test: TestResult, place: Option<usize>) {
         self.record.update(|results| {
             let cell = &mut results.cells[self.index];
             (self.runner.host).emit(Event::TestFinished {
                 cell: &cell.id,
                 test: &test,
             });
-            cell.tests.push(test);
+            cell.tests.insert(place.unwrap_or(cell.tests.len()), test);
         });
     }
 
     /// Reports a result that takes a whole suite, or the whole cell, to reproduce.
     pub fn report(&self, result: TestResult, suite: Option<&str>) {
-        self.add(self.complete(result, suite, false));
+        self.report_at(None, result, suite);
+    }
+
+    /// The same, at `place` among the cell's results instead of after them.
+    pub fn report_at(&self, place: Option<usize>, result: TestResult, suite: Option<&str>) {
+        self.add(self.complete(result, suite, false), place);
     }
 
     /// A failure that a producer printed beside the chosen tests is kept apart from theirs.
     pub fn report_test(&self, result: TestResult, suite: &str, is_chosen: bool) {
         let test = self.complete(result, Some(suite), true);
         if is_chosen {
-            return self.add(test);
+            return self.add(test, None);
         }
         self.record.update(|all| {
             results::add_results(
@@ -88,12 +109,12 @@ impl CellRun<'_> {
         });
     }
 
-    pub fn run(&self, prepared: &Prepared) {
+    pub fn run(&'a self, prepared: &'a Prepared, background: Background<'a>) {
         let (started, Runner { host, spec, .. }) = (Instant::now(), self.runner);
         host.emit(Event::CellStarted {
             cell: &self.cell.id.to_string(),
         });
-        let mut session = Session::new(self);
+        let mut session = Session::new(self, background);
         let (mut complete, mut slots) = (Vec::new(), Vec::new());
         for (name, suite) in spec.suites(self.cell) {
             match &prepared[&(name, self.cell.id.arch)] {
@@ -127,8 +148,13 @@ impl CellRun<'_> {
                 ),
             }
         }
-        session.retire();
-        self.report_missing(&complete);
+        session.retire_then(move || self.finish(started, &complete, slots));
+    }
+
+    /// `complete` has the tests of each suite that ran to its end.
+    fn finish(&self, started: Instant, complete: &[(&str, Vec<String>)], slots: Vec<(&str, Slot)>) {
+        let host = self.runner.host;
+        self.report_missing(complete);
         let mut outcome = None;
         self.record.update(|results| {
             let cell = &mut results.cells[self.index];
@@ -164,7 +190,7 @@ impl CellRun<'_> {
             cell.observed = cell.observed.take().or(old.observed);
             cell.provenance = cell.provenance.take().or(old.provenance);
         });
-        old.tests.into_iter().for_each(|test| self.add(test));
+        old.tests.into_iter().for_each(|test| self.add(test, None));
         names
     }
 

@@ -15,8 +15,10 @@ mod reuse;
 mod session;
 pub mod shards;
 mod suite;
+mod tenant;
 #[cfg(test)]
 mod tests;
+mod workers;
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -124,16 +126,13 @@ impl<'a> Runner<'a> {
                     record.checkpoint();
                 }
             });
-            host.in_parallel(spec.jobs, cells, |(index, cell)| {
-                CellRun {
-                    runner,
-                    record,
-                    index,
-                    cell,
-                }
-                .run(&prepared);
-                host.cache.enforce_limit();
+            let runs = cells.into_iter().map(|(index, cell)| CellRun {
+                runner,
+                record,
+                index,
+                cell,
             });
+            workers::run(host, spec.jobs, &runs.collect::<Vec<_>>(), &prepared);
         });
         let is_part = spec.shard.as_ref().is_some_and(|shard| shard.count > 1);
         if record.exit_status() == status::USAGE && !is_part {

@@ -101,6 +101,8 @@ pub fn without_cells(
     let sizes = entries
         .chain([&guests.settings])
         .filter_map(|own| Some(own.memory?.mebibytes));
+    let largest = sizes.max().unwrap_or(BASE_MEBIBYTES);
+    let jobs = request.jobs.unwrap_or_else(|| host::default_jobs(largest));
     let mut spec = RunSpec {
         project: project.clone(),
         git_commit: None,
@@ -111,8 +113,8 @@ pub fn without_cells(
         project_packages: packages::of_project(&project.config)?,
         is_locked: request.is_locked,
         cells: Vec::new(),
-        jobs: (request.jobs)
-            .unwrap_or_else(|| host::default_jobs(sizes.max().unwrap_or(BASE_MEBIBYTES))),
+        jobs,
+        may_overlap: request.jobs.is_none() && host::room_for(largest) >= 2 * jobs,
         guests,
         variables,
         tests: request.tests.clone(),

@@ -1,14 +1,13 @@
-//! The succession of guests in one cell: starts them on demand, and keeps their logs.
+//! The succession of guests in one cell: starts them on demand, and retires them.
 
-use std::fs;
-use std::io::Write;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use kmatrix_model::config::GuestSettings;
-use kmatrix_model::results::{Observed, Provenance, Stage, Subject, TestResult, WHOLE_CELL};
-use kmatrix_model::verdict::{self, Outcome, Splat, Verdict};
+use kmatrix_model::results::{Observed, Provenance, Stage};
+use kmatrix_model::verdict::{self, Splat};
 
 use super::cell::CellRun;
+use super::tenant::Tenant;
+use super::workers::Background;
 use super::{Runner, packages};
 use crate::event::Event;
 use crate::framework::Failure;
@@ -17,10 +16,10 @@ use crate::vm::{BootFailure, Crash, Guest, launcher};
 
 pub struct Session<'a> {
     run: &'a CellRun<'a>,
-    guest: Option<Box<dyn Guest + 'a>>,
-    /// The suite that the guest is for, and its settings if another suite may have it too.
-    suite: String,
-    shared: Option<GuestSettings>,
+    background: Background<'a>,
+    tenant: Option<Tenant<'a>>,
+    /// Whether another suite may have the guest too.
+    is_shared: bool,
     is_described: bool,
     /// A machine that failed to start is not tried again for each test.
     failed: Option<(GuestSettings, Failure)>,
@@ -28,12 +27,12 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(run: &'a CellRun<'a>) -> Self {
+    pub fn new(run: &'a CellRun<'a>, background: Background<'a>) -> Self {
         Self {
             run,
-            guest: None,
-            suite: String::new(),
-            shared: None,
+            background,
+            tenant: None,
+            is_shared: false,
             is_described: false,
             failed: None,
             boot_splats: Vec::new(),
@@ -51,7 +50,7 @@ impl<'a> Session<'a> {
         if let Some((_, failure)) = self.failed.as_ref().filter(|(own, _)| own == settings) {
             return Err(failure.clone());
         }
-        if (self.guest.is_none() || self.suite != suite)
+        if self.tenant.as_ref().is_none_or(|own| own.suite != suite)
             && let Err(error) = self.provide(suite, settings, files)
         {
             self.abandon();
@@ -65,147 +64,128 @@ impl<'a> Session<'a> {
             }
             return Err(failure);
         }
-        Ok(self.guest.as_deref_mut().expect("just provided"))
+        Ok(&mut *self.tenant.as_mut().expect("just provided").guest)
     }
 
     fn provide(&mut self, suite: &str, settings: &GuestSettings, files: &Files) -> Result<()> {
         let CellRun { runner, cell, .. } = *self.run;
-        self.check_late();
-        if self.shared.as_ref() != Some(settings) || files.own.bytes() >= 128 << 20 {
+        let fits = |own: &Tenant| own.settings == *settings && files.own.bytes() < 128 << 20;
+        if !(self.is_shared && self.tenant.as_ref().is_some_and(fits)) {
+            self.retire();
+        } else if !self.tenant.as_mut().is_some_and(Tenant::check_late) {
             self.abandon();
         }
-        let is_shared = launcher::of(cell.id.launcher).is_slow()
+        self.is_shared = launcher::of(cell.id.launcher).is_slow()
             && !files.has_packages()
             && settings.shares.is_empty();
-        (self.suite, self.shared) = (suite.into(), is_shared.then(|| settings.clone()));
-        if let Some(guest) = &mut self.guest {
-            return guest.put(&files.own);
+        if let Some(tenant) = &mut self.tenant {
+            tenant.suite = suite.into();
+            return tenant.guest.put(&files.own);
         }
-        let started = runner.start(cell, settings, files, &mut self.guest);
-        if let Some(guest) = &self.guest {
-            if !std::mem::replace(&mut self.is_described, true) {
-                self.describe(guest.as_ref())?;
+        let mut guest = None;
+        let started = runner.start(cell, settings, files, &mut guest);
+        let Some(guest) = guest else {
+            if let Some(BootFailure { console, .. }) =
+                started.as_ref().err().and_then(anyhow::Error::downcast_ref)
+            {
+                self.background.wait();
+                (self.run).append_log("console.log", suite, console.as_bytes())?;
             }
-        } else if let Some(BootFailure { console, .. }) =
-            started.as_ref().err().and_then(anyhow::Error::downcast_ref)
-        {
-            self.append("console.log", console.as_bytes())?;
+            return started;
+        };
+        let tenant = self.tenant.insert(Tenant {
+            run: self.run,
+            guest,
+            suite: suite.into(),
+            settings: settings.clone(),
+            place: None,
+        });
+        if !std::mem::replace(&mut self.is_described, true) {
+            describe(self.run, &*tenant.guest)?;
         }
         // Guests from one snapshot all have its boot's reports, which count once.
-        let mut splats = self.take_splats();
+        let mut splats = tenant.take_splats();
         splats.retain(|splat| !self.boot_splats.contains(splat));
         if let Some(verdict) = verdict::of_splats(&splats) {
-            self.report("boot for", verdict);
+            tenant.report("boot for", verdict);
         }
         self.boot_splats.extend(splats);
         started
     }
 
-    fn describe(&self, guest: &dyn Guest) -> Result<()> {
-        let Runner {
-            host,
-            spec,
-            archive,
-            mask,
-            ..
-        } = self.run.runner;
-        let (own, state) = (guest.provenance()?, guest.state().clone());
-        let requests = packages::of_cell(*host, spec, self.run.cell)?;
-        let provenance = Provenance {
-            // A suite whose packages could not be pinned has reported that itself.
-            pins: requests
-                .iter()
-                .filter_map(|request| archive.known_pin(request))
-                .collect(),
-            command_line: own
-                .command_line
-                .iter()
-                .map(|word| mask.text(word))
-                .collect(),
-            git_commit: spec.git_commit.clone(),
-            ..own
-        };
-        self.run.record.update(|results| {
-            let (cell, accelerator) = (&mut results.cells[self.run.index], provenance.accelerator);
-            cell.observed = Some(Observed {
-                release: state.release,
-                possible: state.possible,
-                online: state.online,
-            });
-            cell.provenance = Some(provenance);
-            host.emit(Event::GuestBooted {
-                cell: &cell.id,
-                arch: cell.arch,
-                accelerator,
-            });
-        });
-        Ok(())
-    }
-
-    fn report(&self, when: &str, verdict: Verdict) {
-        let result = TestResult::new(WHOLE_CELL, &format!("{when} {}", self.suite), verdict);
-        self.run.report(result, Some(&self.suite));
-    }
-
-    /// The reports in the guest's log that matrix.yaml does not allow.
-    fn take_splats(&mut self) -> Vec<Splat> {
-        let mut splats =
-            (self.guest.as_mut()).map_or(Vec::new(), |guest| guest.log().take_splats());
-        let config = &self.run.runner.spec.project.config;
-        verdict::retain_unknown(&mut splats, config, &self.run.cell.id, Some(&self.suite));
-        splats
-    }
-
-    /// Reads the log after the last test. A guest with anything in it is used no further.
-    fn check_late(&mut self) {
-        let Some(guest) = &mut self.guest else { return };
-        let (settled, is_spent) = (guest.settle(), guest.log().is_spent());
-        let late = match settled {
-            Ok(()) => verdict::of_splats(&self.take_splats()),
-            Err(error) if error.is::<Crash>() => {
-                Some(Verdict::new(Outcome::Crash, error.to_string()))
-            }
-            Err(error) => {
-                let name = format!("after {}", self.suite);
-                self.run.report(
-                    Failure::from(error).result(WHOLE_CELL, &name, Subject::Cell),
-                    Some(&self.suite),
-                );
-                return self.abandon();
-            }
-        };
-        if late.map(|verdict| self.report("after", verdict)).is_some() || is_spent {
-            self.abandon();
+    pub fn retire(&mut self) {
+        if self.tenant.is_some() {
+            self.retire_then(|| ());
         }
     }
 
-    pub fn retire(&mut self) {
-        self.check_late();
-        self.abandon();
+    /// `last` follows the end of every guest so far. Both may happen after this has returned.
+    pub fn retire_then(&mut self, last: impl FnOnce() + Send + 'a) {
+        let (CellRun { record, index, .. }, tenant) = (self.run, self.tenant.take());
+        let must_wait =
+            !self.run.runner.spec.may_overlap || tenant.as_ref().is_some_and(Tenant::is_exclusive);
+        self.background.wait();
+        let place = Some(record.result_count(*index));
+        self.background.start(move || {
+            if let Some(mut tenant) = tenant {
+                tenant.place = place;
+                tenant.check_late();
+                tenant.stop();
+            }
+            last();
+        });
+        if must_wait {
+            self.background.wait();
+        }
     }
 
     /// For a guest that can no longer answer.
     pub fn abandon(&mut self) {
-        let Some(mut guest) = self.guest.take() else {
-            return;
-        };
-        let kept = self.append("console.log", guest.stop().as_bytes());
-        if let Err(error) = kept.and_then(|()| self.append("kernel.log", &guest.log().text.bytes()))
-        {
-            let result = TestResult::error(WHOLE_CELL, "logs", Stage::Host, format!("{error:#}"));
-            self.run.report(result, None);
+        if let Some(tenant) = self.tenant.take() {
+            // The logs stay in the order of the guests.
+            self.background.wait();
+            tenant.stop();
         }
     }
+}
 
-    fn append(&self, name: &str, content: &[u8]) -> Result<()> {
-        let Runner { spec, mask, .. } = self.run.runner;
-        let path = spec.out.join(self.run.logs()).join(name);
-        let write = || {
-            fs::create_dir_all(path.with_file_name(""))?;
-            let mut file = fs::File::options().create(true).append(true).open(&path)?;
-            writeln!(file, "=== a guest for {}", self.suite)?;
-            file.write_all(&mask.bytes(content))
-        };
-        write().with_context(|| format!("writing {}", path.display()))
-    }
+fn describe(run: &CellRun, guest: &dyn Guest) -> Result<()> {
+    let Runner {
+        host,
+        spec,
+        archive,
+        mask,
+        ..
+    } = run.runner;
+    let (own, state) = (guest.provenance()?, guest.state().clone());
+    let requests = packages::of_cell(*host, spec, run.cell)?;
+    let provenance = Provenance {
+        // A suite whose packages could not be pinned has reported that itself.
+        pins: requests
+            .iter()
+            .filter_map(|request| archive.known_pin(request))
+            .collect(),
+        command_line: own
+            .command_line
+            .iter()
+            .map(|word| mask.text(word))
+            .collect(),
+        git_commit: spec.git_commit.clone(),
+        ..own
+    };
+    run.record.update(|results| {
+        let (cell, accelerator) = (&mut results.cells[run.index], provenance.accelerator);
+        cell.observed = Some(Observed {
+            release: state.release,
+            possible: state.possible,
+            online: state.online,
+        });
+        cell.provenance = Some(provenance);
+        host.emit(Event::GuestBooted {
+            cell: &cell.id,
+            arch: cell.arch,
+            accelerator,
+        });
+    });
+    Ok(())
 }

@@ -3,14 +3,14 @@
 use std::io;
 use std::path::Path;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use kmatrix_model::config::GuestSettings;
 use kmatrix_model::plan::{Accelerator, Cell};
 use kmatrix_model::protocol::{Command, KernelMessage, State, Status};
 use kmatrix_model::results::{Provenance, Results, Stage};
-use kmatrix_model::spec::Filter;
+use kmatrix_model::spec::{Filter, RunSpec};
 use kmatrix_model::verdict::{End, Execution, KernelLog, Stream};
 use rstest::rstest;
 
@@ -127,7 +127,7 @@ impl Guest for FakeGuest<'_> {
             "crash" => end = End::Crashed("Kernel panic".into()),
             "warn" => self.warn(),
             "offline" => self.state.online = "0".into(),
-            "warn-later" | "crash-later" => self.late = step,
+            "warn-later" | "crash-later" | "linger" | "warn-last" => self.late = step,
             "disconnect" => return Err(anyhow!("the connection broke")),
             "cancel" => self.fake.cancel.cancel(),
             tap => output(Stream::Out, tap.replace('_', " ").as_bytes())?,
@@ -143,6 +143,14 @@ impl Guest for FakeGuest<'_> {
     fn settle(&mut self) -> Result<()> {
         match std::mem::take(&mut self.late) {
             "warn-later" => self.warn(),
+            "linger" => std::thread::sleep(Duration::from_millis(200)),
+            "warn-last" => {
+                let deadline = Instant::now() + Duration::from_secs(30);
+                while lock(&self.fake.script).peek().is_some() && Instant::now() < deadline {
+                    std::thread::yield_now();
+                }
+                self.warn();
+            }
             "crash-later" => return Err(Crash("Kernel panic".into()).into()),
             _ => {}
         }
@@ -174,14 +182,14 @@ impl Ran {
 }
 
 fn run(suites: &str, rounds: (u32, u32), script: &'static str) -> Ran {
-    run_some(suites, rounds, Filter::All, script)
+    run_so(suites, rounds, script, |_| ())
 }
 
-fn run_some(
+fn run_so(
     suites: &str,
     (repeat, retries): (u32, u32),
-    filter: Filter,
     script: &'static str,
+    adjust: impl FnOnce(&mut RunSpec),
 ) -> Ran {
     let folder = tempfile::tempdir().unwrap();
     let yaml = format!("format: 1\nsuites: {{ {suites} }}");
@@ -198,9 +206,9 @@ fn run_some(
         .unwrap();
     let mut request = Request {
         out: Some(folder.path().join("out")),
+        jobs: Some(1),
         ..Request::default()
     };
-    request.tests.filter = filter;
     request.selection.cells.push("6.12/x86_64/hole".into());
     (request.tests.repeat, request.tests.retries) = (repeat.try_into().ok(), retries);
 
@@ -209,9 +217,10 @@ fn run_some(
         trace: Mutex::default(),
         cancel: Cancel::default(),
     };
-    let spec = engine
+    let mut spec = engine
         .resolve(&project, &request, &fake.cancel, |_| ())
         .unwrap();
+    adjust(&mut spec);
     let mut events = Vec::new();
     let on_event = |event: Event| {
         events.push(
@@ -292,6 +301,26 @@ fn each_suite_has_its_own_guest_and_answers_for_its_late_reports(
 }
 
 #[test]
+fn the_next_suite_runs_while_a_guest_settles_and_the_results_keep_their_order() {
+    let suites = "a: { command: test }, b: { list: x, command: [x, '{test}'] }";
+    let script = "warn-last t\nu pass crash-later";
+    let ran = run_so(suites, (1, 0), script, |spec| spec.may_overlap = true);
+    let outcomes = "a=pass, after a=splat, t=pass, u=pass, after b=crash";
+    assert_eq!((&*ran.trace, &*ran.outcomes()), ("[.[...]]", outcomes));
+    assert_eq!(ran.events[ran.events.len() - 2], "cell-finished");
+}
+
+#[test]
+fn guests_take_turns_under_a_job_limit_and_if_they_hold_the_hosts_files() {
+    assert_eq!(run(TWO, (1, 0), "linger pass").trace, "[.][.]");
+    let ran = run_so(TWO, (1, 0), "linger pass", |spec| {
+        spec.may_overlap = true;
+        spec.guests.settings.qemu_args = serde_json::from_str(r#"["-hda", "image"]"#).unwrap();
+    });
+    assert_eq!(ran.trace, "[.][.]");
+}
+
+#[test]
 fn a_producers_results_are_retried_by_name() {
     let ran = run(
         "a: { command: test, output: tap }",
@@ -318,10 +347,8 @@ fn a_subtest_is_run_through_its_test(
     #[case] script: &'static str,
     #[case] outcomes: &str,
 ) {
-    assert_eq!(
-        run_some(LISTED, (1, 0), filter, script).outcomes(),
-        outcomes
-    );
+    let ran = run_so(LISTED, (1, 0), script, |spec| spec.tests.filter = filter);
+    assert_eq!(ran.outcomes(), outcomes);
 }
 
 #[rstest]

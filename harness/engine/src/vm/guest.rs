@@ -37,7 +37,7 @@ pub trait Hypervisor: Sync {
     }
 }
 
-pub trait Guest {
+pub trait Guest: Send {
     /// As last reported.
     fn state(&self) -> &State;
     fn log(&mut self) -> &mut KernelLog;

@@ -51,7 +51,9 @@ fn the_last_line_and_the_entry_are_of_the_smallest_machine_that_fails() {
 fn a_failing_control_is_refused_and_a_sound_command_gives_nothing() {
     let project = Project::empty();
     project.run(&hunt("-- false")).exits(2).says("the control");
-    let ran = project.run(&hunt(&format!("{ONE_MACHINE} -- true"))).exits(0);
+    let ran = project
+        .run(&hunt(&format!("{ONE_MACHINE} -- true")))
+        .exits(0);
     ran.says("Machines beside the control: 1,")
         .says("Nothing was found.");
 }
@@ -60,7 +62,9 @@ fn a_failing_control_is_refused_and_a_sound_command_gives_nothing() {
 fn a_suite_that_partly_fails_on_the_control_is_never_clean() {
     let project =
         Project::new("suites: { s: { list: [printf, 'true\\nfalse'], command: ['{test}'] } }");
-    let ran = project.run(&hunt(&format!("{ONE_MACHINE} --suite s"))).exits(2);
+    let ran = project
+        .run(&hunt(&format!("{ONE_MACHINE} --suite s")))
+        .exits(2);
     ran.says("Machines beside the control: 1,")
         .says("since they fail on the control: 1\n  s::false");
     (project.run(&hunt("--suite s false")).exits(2)).says("fails: s::false");

@@ -47,6 +47,8 @@ pub struct RunSpec {
     /// Whether earlier results may stand for a suite whose inputs are the same.
     pub may_reuse: bool,
     pub jobs: usize,
+    /// Whether a job may start its next guest while its last one settles.
+    pub may_overlap: bool,
     pub rerun: Rerun,
 }
 
