@@ -3,6 +3,7 @@
 
 use std::env::consts::ARCH;
 use std::fs;
+use std::hint::black_box;
 use std::os::unix::fs::PermissionsExt;
 
 use bpfperf::tools::trace::{Filter, Tracer};
@@ -224,13 +225,15 @@ fn calls_that_seccomp_answers_are_shown() {
             libc::SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned(),
         ),
     ]);
+    // These calls never read their paths, so a literal's page might not be resident.
+    let [denied, trapped] = [c"/denied", c"/trapped"].map(|path| black_box(path.to_owned()));
     // SAFETY: the paths are live, and the handler does nothing.
     let calls = traced(&["*chdir", "chroot", "fsync", "syncfs"], || unsafe {
         libc::signal(libc::SIGSYS, ignore as *const () as usize);
         install(&mut steps);
-        libc::chdir(c"/denied".as_ptr());
+        libc::chdir(denied.as_ptr());
         libc::fchdir(77);
-        libc::chroot(c"/trapped".as_ptr());
+        libc::chroot(trapped.as_ptr());
         libc::fsync(78);
         libc::syncfs(79);
     });
