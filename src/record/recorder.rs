@@ -19,7 +19,7 @@ use super::gaps::Gaps;
 use super::processor::Processor;
 use super::sources::Sources;
 use super::symbols::build_id;
-use super::synth::kernel::{LazyKallsyms, Listed};
+use super::synth::kernel::{self, LazyKallsyms, Listed};
 use super::synth::programs::Program;
 use super::synth::{dedup, tasks};
 use super::{Options, Target, Warning};
@@ -119,7 +119,7 @@ impl Recorder {
         let found = dedup::describe(&processor.programs, &kallsyms);
         let mut hidden = processor.programs.iter().any(Program::is_hidden);
         if options.mappings {
-            let kernel = kallsyms.mappings();
+            let kernel = kernel::mappings(&kallsyms);
             hidden |= kernel.is_empty();
             for mapping in &kernel {
                 processor.out.mapping(mapping);

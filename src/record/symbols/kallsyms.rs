@@ -1,8 +1,10 @@
 //! The text of `/proc/kallsyms`. It has some 150 000 lines, of which few are ever needed, so only
 //! those are parsed.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Read;
 
+const PATH: &str = "/proc/kallsyms";
 /// The digits of an address.
 const WIDTH: usize = 2 * size_of::<usize>();
 
@@ -24,7 +26,24 @@ pub(in crate::record) struct Symbol<'a> {
 impl Kallsyms {
     /// Empty if the kernel has no such file.
     pub(in crate::record) fn read() -> Self {
-        Self::of(fs::read_to_string("/proc/kallsyms").unwrap_or_default())
+        Self::of(fs::read_to_string(PATH).unwrap_or_default())
+    }
+
+    /// Stops soon after the kernel's own code, since the rest takes the kernel as long again to print.
+    pub(in crate::record) fn read_code() -> Self {
+        File::open(PATH).map_or_else(|_| Self::default(), |file| Self::up_to_etext(file, 1 << 17))
+    }
+
+    fn up_to_etext(mut file: impl Read, step: u64) -> Self {
+        const END: &str = " _etext\n";
+        let mut own = String::new();
+        while let Ok(length @ 1..) = file.by_ref().take(step).read_to_string(&mut own) {
+            let start = own.floor_char_boundary(own.len().saturating_sub(length + END.len()));
+            if own[start..].contains(END) {
+                break;
+            }
+        }
+        Self::of(own)
     }
 
     fn of(mut own: String) -> Self {
@@ -108,5 +127,15 @@ mod tests {
             .map(|offset| kallsyms.at_or_below(base + offset).map_or("", |s| s.name));
         let long = "a_rather_long_function_name";
         assert_eq!(found, ["", "_text", "_text", long, "_etext"]);
+    }
+
+    #[test]
+    fn reading_stops_after_the_code_wherever_a_step_ends() {
+        for step in 1..40 {
+            let mut rest = TEXT.as_bytes();
+            let end = Kallsyms::up_to_etext(&mut rest, step).address_of("_etext");
+            assert_eq!(end, Some(0xffff_0000_0000_0300));
+            assert!(rest.ends_with(b"bpf_prog_0\t[bpf]\n"));
+        }
     }
 }

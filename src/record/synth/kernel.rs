@@ -17,7 +17,10 @@ pub(in crate::record) struct Listed {
 
 impl Listed {
     pub(in crate::record) fn read() -> Self {
-        let kallsyms = Kallsyms::read();
+        Self::of(&Kallsyms::read())
+    }
+
+    fn of(kallsyms: &Kallsyms) -> Self {
         let bpf = kallsyms.others().filter(|s| s.module == Some("bpf"));
         Self {
             text: (kallsyms.address_of("_stext")).zip(kallsyms.address_of("_etext")),
@@ -42,17 +45,18 @@ impl Listed {
                 name: name.clone(),
             })
     }
+}
 
-    /// The kernel's text and its modules. Empty if their addresses are hidden.
-    pub(in crate::record) fn mappings(&self) -> Vec<Mapping> {
-        let Some((start, end)) = self.text else {
-            return Vec::new();
-        };
-        // The offset tells readers where the named symbol lay, whatever KASLR did.
-        let name = format!("{}_stext", Mapping::KERNEL_NAME);
-        let text = mapping(name, start, end.saturating_sub(start), start);
-        [text].into_iter().chain(loaded_modules()).collect()
-    }
+/// The kernel's text and its modules. Empty if their addresses are hidden.
+pub(in crate::record) fn mappings(kallsyms: &LazyKallsyms) -> Vec<Mapping> {
+    let unread = || Listed::of(&Kallsyms::read_code()).text;
+    let Some((start, end)) = LazyCell::get(kallsyms).map_or_else(unread, |own| own.text) else {
+        return Vec::new();
+    };
+    // The offset tells readers where the named symbol lay, whatever KASLR did.
+    let name = format!("{}_stext", Mapping::KERNEL_NAME);
+    let text = mapping(name, start, end.saturating_sub(start), start);
+    [text].into_iter().chain(loaded_modules()).collect()
 }
 
 pub(in crate::record) fn loaded_modules() -> Vec<Mapping> {
