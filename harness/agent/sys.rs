@@ -46,6 +46,12 @@ pub fn take_terminal(command: &mut Command) {
     }
 }
 
+/// rustix's takes the id to be positive, and under the agent as init it is 0.
+pub fn getsid() {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::getsid(0) };
+}
+
 /// Keeps the child from inheriting the agent's immunity to the out-of-memory killer.
 pub fn allow_oom_kill(command: &mut Command) {
     // SAFETY: the agent has one thread, and the closure only makes system calls.

@@ -47,7 +47,7 @@ fn run(words: &[&str]) -> io::Result<()> {
             ["--cpus"] => println!("{cpu}"),
             [_, path] => (0..calls).for_each(|_| drop(File::open(path))),
             // No shell or C library makes this call by itself.
-            _ => (0..calls).for_each(|_| _ = rustix::process::getsid(None)),
+            _ => (0..calls).for_each(|_| sys::getsid()),
         }
     }
     Ok(())

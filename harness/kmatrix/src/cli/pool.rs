@@ -65,7 +65,8 @@ fn supervise(command: &mut Command) -> std::io::Result<ExitStatus> {
     // A terminal sends its own signals to the command too.
     let is_shared = |signal| {
         let group = rustix::termios::tcgetpgrp(std::io::stdin());
-        [SIGINT, SIGQUIT].contains(&signal) && group == Ok(rustix::process::getpgrp())
+        [SIGINT, SIGQUIT].contains(&signal)
+            && group.is_ok_and(|own| own == rustix::process::getpgrp())
     };
     loop {
         if let Some(status) = child.try_wait()? {

@@ -88,13 +88,23 @@ fn a_sample_has_every_eighth_test_and_the_whole_suite_has_the_rest() {
     (failing(2).run(&words).exits(1)).says("Machines beside the control: 1,");
 }
 
-#[test]
-fn the_workload_makes_its_calls_on_each_cpu_as_the_kernel_counts_them() {
+/// A checkout's agent has its dependencies' debug assertions.
+#[rstest]
+fn the_workload_makes_its_calls_on_each_cpu_as_the_kernel_counts_them(
+    #[values(false, true)] is_checkout: bool,
+) {
     let script = "cd /sys/kernel/tracing; echo 1 >events/syscalls/sys_enter_getsid/enable
         kmatrix-workload 7; for n in $(kmatrix-workload --cpus); do echo $n $(grep -c getsid per_cpu/cpu$n/trace); done
         kmatrix-workload --total 7";
-    let ran = Project::empty().shell("--topology hole", script);
-    ran.exits(0).prints("0 7\n2 7\n5 7\n21\n");
+    let (project, target) = (Project::empty(), Path::new(KMATRIX).ancestors().nth(2));
+    let mut command = project.program(
+        KMATRIX,
+        ["run", "--topology=hole", "--", "sh", "-c", script],
+    );
+    if is_checkout {
+        command = command.env("KMATRIX_BUILT_IN", target.unwrap());
+    }
+    finish(&command).exits(0).prints("0 7\n2 7\n5 7\n21\n");
 }
 
 #[test]
