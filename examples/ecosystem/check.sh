@@ -21,12 +21,14 @@ skip() {
   exit 77
 }
 
-# Keeps each CPU busy for a while, in a process named spinN.
+# Keeps each CPU busy for a while, in a process named spinN. That waits once at the end, since nothing need
+# preempt it, and a scheduler's trace names a task only when it leaves the CPU.
 spin() {
   for cpu in $CPUS; do
     # shellcheck disable=SC2016
     taskset -c "$cpu" bash -c 'printf spin$0 >/proc/self/comm
-      end=$((${EPOCHREALTIME/./} + 300000)); while ((${EPOCHREALTIME/./} < end)); do :; done' "$cpu"
+      end=$((${EPOCHREALTIME/./} + 300000)); while ((${EPOCHREALTIME/./} < end)); do :; done
+      sleep 0.01 & wait' "$cpu"
   done
 }
 export -f spin
