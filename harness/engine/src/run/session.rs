@@ -122,8 +122,9 @@ impl<'a> Session<'a> {
     /// `last` follows the end of every guest so far. Both may happen after this has returned.
     pub fn retire_then(&mut self, last: impl FnOnce() + Send + 'a) {
         let (CellRun { record, index, .. }, tenant) = (self.run, self.tenant.take());
-        let must_wait =
-            !self.run.runner.spec.may_overlap || tenant.as_ref().is_some_and(Tenant::is_exclusive);
+        // The next guest may need the port or the image that this one holds.
+        let must_wait = !self.run.runner.spec.may_overlap
+            || (tenant.as_ref()).is_some_and(|own| own.settings.uses_host_resources());
         self.background.wait();
         let place = Some(record.result_count(*index));
         self.background.start(move || {

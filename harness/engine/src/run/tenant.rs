@@ -18,11 +18,6 @@ pub struct Tenant<'a> {
 }
 
 impl Tenant<'_> {
-    /// Whether it may hold something of the host's that the next guest needs, such as a port or an image.
-    pub fn is_exclusive(&self) -> bool {
-        !self.settings.qemu_args.is_empty() || !self.settings.shares.is_empty()
-    }
-
     pub fn report(&self, when: &str, verdict: Verdict) {
         let name = format!("{when} {}", self.suite);
         self.add(TestResult::new(WHOLE_CELL, &name, verdict));

@@ -133,7 +133,7 @@ impl<'a> Machine<'a> {
             own_qemu_args: exposed(&settings.qemu_args),
             // A user's own devices may refuse to be saved, or read files that have changed since.
             // A share's server has to see the guest's memory, which a restored guest keeps to itself.
-            is_cold: options.cold || !settings.qemu_args.is_empty() || !settings.shares.is_empty(),
+            is_cold: options.cold || settings.uses_host_resources(),
             launcher: cell.id.launcher,
             boot_deadline: (options.boot_timeout)
                 .map_or(Duration::from_mins(minutes), |span| span.0),
@@ -275,9 +275,8 @@ impl<'a> Machine<'a> {
             .map(|(name, value)| (name, value.expose()))
             .collect();
         let rest = kmatrix_model::text::digest(&(&self.cpus, &settings.user, settings.network));
-        let is_closed = settings.shares.is_empty()
-            && self.own_qemu_args.is_empty()
-            && !super::launcher::of(self.launcher).has_root();
+        let is_closed =
+            !settings.uses_host_resources() && !super::launcher::of(self.launcher).has_root();
         is_closed.then(|| {
             cache::key((
                 self.shape_key(),

@@ -8,9 +8,10 @@ use std::process::{Command, ExitStatus};
 use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
 use kmatrix_engine::POOL_VARIABLE;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, getpgid, getpgrp, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-use signal_hook::iterator::Signals;
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use super::run::{CANNOT_EXECUTE, KERNEL_FAULT, NOT_FOUND, SIGNALLED};
 use crate::ui;
@@ -60,23 +61,22 @@ pub fn run(args: &PoolArgs) -> Result<u8> {
 
 /// The pool lasts as long as the command does, whatever signals come.
 fn supervise(command: &mut Command) -> std::io::Result<ExitStatus> {
-    let mut signals = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
+    let mut signals =
+        SignalsInfo::<WithRawSiginfo>::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
     let mut child = command.spawn()?;
-    // A terminal sends its own signals to the command too.
-    let is_shared = |signal| {
-        let group = rustix::termios::tcgetpgrp(std::io::stdin());
-        [SIGINT, SIGQUIT].contains(&signal)
-            && group.is_ok_and(|own| own == rustix::process::getpgrp())
-    };
+    let pid = Pid::from_child(&child);
     loop {
         if let Some(status) = child.try_wait()? {
             return Ok(status);
         }
-        let passed_on = signals
-            .wait()
-            .filter(|&signal| signal != SIGCHLD && !is_shared(signal));
-        for signal in passed_on.filter_map(Signal::from_named_raw) {
-            kill_process(Pid::from_child(&child), signal)?;
+        for info in signals.wait().filter(|info| info.si_signo != SIGCHLD) {
+            // Only the kernel's own signals have a positive code. It sends a typed one to the whole group.
+            let is_typed = [SIGINT, SIGQUIT].contains(&info.si_signo) && info.si_code > 0;
+            if !(is_typed && getpgid(Some(pid))? == getpgrp())
+                && let Some(signal) = Signal::from_named_raw(info.si_signo)
+            {
+                kill_process(pid, signal)?;
+            }
         }
     }
 }

@@ -230,14 +230,18 @@ fn where_init_finds_no_tests_its_file_does_not_pass() {
 
 #[test]
 fn a_splat_after_the_last_test_fails_the_cell() {
-    let project = Project::new("suites: { s: { command: [./s] } }");
+    // The second suite's guest starts while the first one's settles.
+    let project = Project::new("suites: { s: { command: [./s] }, next: { command: [true] } }");
     // The kernel prints its trace buffer when the agent waits for deferred work, and not before.
     project.write(
         "s",
         "#!/bin/sh -e\ncd /sys/kernel/tracing; echo planted hard LOCKUP >trace_marker; echo '*sys_membarrier:dump' >set_ftrace_filter",
     );
     project.run("matrix").exits(1).says("planted hard LOCKUP");
-    assert_eq!(project.outcomes(), ["s::s=pass", "(cell)::after s=splat"]);
+    assert_eq!(
+        project.outcomes(),
+        ["s::s=pass", "(cell)::after s=splat", "next::next=pass"]
+    );
     project
         .run("run -- ./s")
         .exits(123)

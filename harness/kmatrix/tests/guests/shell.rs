@@ -1,4 +1,4 @@
-//! `kmatrix shell`, and `run`, on a real terminal.
+//! `kmatrix shell`, `run` and `pool` on a real terminal.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -66,7 +66,8 @@ impl Terminal {
         self.master.write_all(keys.as_bytes()).unwrap();
     }
 
-    fn await_text(&mut self, text: &str) {
+    /// Returns all that was shown up to it.
+    fn await_text(&mut self, text: &str) -> String {
         let mut seen = Vec::new();
         while !seen.ends_with(text.as_bytes()) {
             let mut byte = [0];
@@ -77,6 +78,7 @@ impl Terminal {
             );
             seen.push(byte[0]);
         }
+        String::from_utf8_lossy(&seen).into()
     }
 
     fn ends_unchanged(self) -> Option<i32> {
@@ -117,6 +119,28 @@ fn a_signal_leaves_the_terminal_as_it_was(#[case] command: &str, #[case] signal:
     terminal.await_text("started");
     kill(terminal.kmatrix.pids()[0], signal);
     assert_ne!(terminal.ends_unchanged(), Some(0));
+}
+
+/// `setsid` takes the command out of the terminal's reach, as `timeout` does.
+#[rstest]
+fn a_pools_command_is_interrupted_once(
+    #[values("env", "setsid")] wrapper: &str,
+    #[values(true, false)] is_typed: bool,
+) {
+    let script = "trap 'echo interrupted' INT; trap 'echo ended; exit 7' TERM
+        set -- $(seq 600); echo started; for i; do sleep 0.1; done";
+    let mut terminal = Terminal::start(&["pool", "--", wrapper, "sh", "-c", script]);
+    let pool = terminal.kmatrix.pids()[0];
+    terminal.await_text("started");
+    if is_typed {
+        terminal.send("\x03");
+    } else {
+        kill(pool, Signal::INT);
+    }
+    terminal.await_text("interrupted");
+    kill(pool, Signal::TERM);
+    assert_eq!(terminal.await_text("ended").trim(), "ended");
+    assert_eq!(terminal.ends_unchanged(), Some(7));
 }
 
 #[test]

@@ -74,6 +74,11 @@ impl GuestSettings {
         }
     }
 
+    /// Whether the guest may use a file or a port of the host's, which kmatrix can neither see nor save.
+    pub fn uses_host_resources(&self) -> bool {
+        !self.qemu_args.is_empty() || !self.shares.is_empty()
+    }
+
     /// The user, unless that is root.
     pub fn unprivileged(&self) -> Option<&User> {
         self.user.as_ref().filter(|user| user.id() != 0)
