@@ -49,13 +49,21 @@ pub static SPEC: Spec = Spec {
         smp: hardware.smp(),
         // With a variable to store, QEMU formats the NVRAM. Linux warns of a blank one.
         other_args: "-prom-env use-nvramrc?=false",
-        // A busy host sets it off. No other emulated guest has one, and kmatrix sees a hang itself.
-        kernel_args: vec!["nmi_watchdog=0"],
+        kernel_args: kernel_args(hardware.cpus),
         has_qemu_nodes: true,
         ..Board::default()
     },
     bootable,
 };
+
+fn kernel_args(cpus: &Topology) -> Vec<&'static str> {
+    // A busy host sets it off. No other emulated guest has one, and kmatrix sees a hang itself.
+    let mut args = vec!["nmi_watchdog=0"];
+    // QEMU takes each broadcast TLB flush to the offline CPUs too. With hundreds of them, the first
+    // BPF program's pages take long enough for a soft lockup. This interrupts the online ones instead.
+    args.extend((cpus.present().without(&cpus.online).len() > 64).then_some("disable_tlbie"));
+    args
+}
 
 fn obstacle(cpus: &Topology, _: bool) -> Option<&'static str> {
     if !plugged_in_order(cpus) {
