@@ -6,6 +6,7 @@ pub mod kernels;
 pub mod lock;
 mod logs;
 pub mod packages;
+mod parts;
 mod prepare;
 mod profiles;
 pub mod project;
@@ -126,12 +127,7 @@ impl<'a> Runner<'a> {
                     record.checkpoint();
                 }
             });
-            let runs = cells.into_iter().map(|(index, cell)| CellRun {
-                runner,
-                record,
-                index,
-                cell,
-            });
+            let runs = (cells.into_iter()).map(|(index, _)| CellRun::new(runner, record, index));
             workers::run(host, spec.jobs, &runs.collect::<Vec<_>>(), &prepared);
         });
         let is_part = spec.shard.as_ref().is_some_and(|shard| shard.count > 1);

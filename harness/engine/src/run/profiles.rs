@@ -65,7 +65,7 @@ impl SuiteRun<'_, '_> {
                 let name = format!("{}(coverage)", program.name_prefix);
                 self.run.report(
                     Failure::from(error).result(self.name, &name, Subject::Suite),
-                    Some(self.name),
+                    self.name,
                 );
             }
         }

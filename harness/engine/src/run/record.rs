@@ -164,10 +164,6 @@ impl<'a> Record<'a> {
         }
     }
 
-    pub fn result_count(&self, cell: usize) -> usize {
-        lock(&self.state).0.cells[cell].tests.len()
-    }
-
     pub fn checkpoint(&self) {
         let (results, due) = &mut *lock(&self.state);
         let now = Instant::now();

@@ -1,4 +1,6 @@
-//! The succession of guests in one cell: starts them on demand, and retires them.
+//! The succession of guests in one part of a cell: starts them on demand, and retires them.
+
+use std::sync::{Mutex, OnceLock};
 
 use anyhow::Result;
 use kmatrix_model::config::GuestSettings;
@@ -12,6 +14,7 @@ use super::{Runner, packages};
 use crate::event::Event;
 use crate::framework::Failure;
 use crate::image::Files;
+use crate::store::files::lock;
 use crate::vm::{BootFailure, Crash, Guest, launcher};
 
 pub struct Session<'a> {
@@ -20,10 +23,30 @@ pub struct Session<'a> {
     tenant: Option<Tenant<'a>>,
     /// Whether another suite may have the guest too.
     is_shared: bool,
-    is_described: bool,
+}
+
+/// What the sessions of one cell know of each other's starts.
+#[derive(Default)]
+pub struct Starts {
+    first: OnceLock<()>,
+    described: OnceLock<()>,
     /// A machine that failed to start is not tried again for each test.
-    failed: Option<(GuestSettings, Failure)>,
-    boot_splats: Vec<Splat>,
+    failed: Mutex<Vec<(GuestSettings, Failure)>>,
+    boot_splats: Mutex<Vec<Splat>>,
+}
+
+impl Starts {
+    /// So the same guest describes the cell in every run, and a boot that hangs is waited for once.
+    pub fn await_first(&self) {
+        self.first.wait();
+    }
+}
+
+impl Drop for Session<'_> {
+    /// It may have needed no guest.
+    fn drop(&mut self) {
+        let _ = self.run.starts.first.set(());
+    }
 }
 
 impl<'a> Session<'a> {
@@ -33,9 +56,6 @@ impl<'a> Session<'a> {
             background,
             tenant: None,
             is_shared: false,
-            is_described: false,
-            failed: None,
-            boot_splats: Vec::new(),
         }
     }
 
@@ -47,24 +67,30 @@ impl<'a> Session<'a> {
         files: &Files,
     ) -> Result<&mut (dyn Guest + 'a), Failure> {
         self.run.runner.host.cancel.check()?;
-        if let Some((_, failure)) = self.failed.as_ref().filter(|(own, _)| own == settings) {
-            return Err(failure.clone());
-        }
-        if self.tenant.as_ref().is_none_or(|own| own.suite != suite)
-            && let Err(error) = self.provide(suite, settings, files)
-        {
-            self.abandon();
-            let mut failure = Failure {
-                stage: Some(Stage::Host),
-                message: format!("{error:#}"),
-            };
-            if error.is::<BootFailure>() || error.is::<Crash>() {
-                failure.stage = Some(Stage::Boot);
-                self.failed = Some((settings.clone(), failure.clone()));
+        if self.tenant.as_ref().is_none_or(|own| own.suite != suite) {
+            let starts = &self.run.starts;
+            if let Some((_, failure)) = lock(&starts.failed).iter().find(|own| own.0 == *settings) {
+                return Err(failure.clone());
             }
-            return Err(failure);
+            let provided = self.provide(suite, settings, files);
+            let provided = provided.map_err(|error| self.give_up(settings, &error));
+            let _ = starts.first.set(());
+            provided?;
         }
         Ok(&mut *self.tenant.as_mut().expect("just provided").guest)
+    }
+
+    fn give_up(&mut self, settings: &GuestSettings, error: &anyhow::Error) -> Failure {
+        self.abandon();
+        let mut failure = Failure {
+            stage: Some(Stage::Host),
+            message: format!("{error:#}"),
+        };
+        if error.is::<BootFailure>() || error.is::<Crash>() {
+            failure.stage = Some(Stage::Boot);
+            lock(&self.run.starts.failed).push((settings.clone(), failure.clone()));
+        }
+        failure
     }
 
     fn provide(&mut self, suite: &str, settings: &GuestSettings, files: &Files) -> Result<()> {
@@ -98,18 +124,17 @@ impl<'a> Session<'a> {
             guest,
             suite: suite.into(),
             settings: settings.clone(),
-            place: None,
         });
-        if !std::mem::replace(&mut self.is_described, true) {
+        if self.run.starts.described.set(()).is_ok() {
             describe(self.run, &*tenant.guest)?;
         }
         // Guests from one snapshot all have its boot's reports, which count once.
-        let mut splats = tenant.take_splats();
-        splats.retain(|splat| !self.boot_splats.contains(splat));
+        let (mut splats, mut known) = (tenant.take_splats(), lock(&self.run.starts.boot_splats));
+        splats.retain(|splat| !known.contains(splat));
         if let Some(verdict) = verdict::of_splats(&splats) {
             tenant.report("boot for", verdict);
         }
-        self.boot_splats.extend(splats);
+        known.extend(splats);
         started
     }
 
@@ -121,15 +146,12 @@ impl<'a> Session<'a> {
 
     /// `last` follows the end of every guest so far. Both may happen after this has returned.
     pub fn retire_then(&mut self, last: impl FnOnce() + Send + 'a) {
-        let (CellRun { record, index, .. }, tenant) = (self.run, self.tenant.take());
+        let tenant = self.tenant.take();
         // The next guest may need the port or the image that this one holds.
         let must_wait = !self.run.runner.spec.may_overlap
             || (tenant.as_ref()).is_some_and(|own| own.settings.uses_host_resources());
-        self.background.wait();
-        let place = Some(record.result_count(*index));
         self.background.start(move || {
             if let Some(mut tenant) = tenant {
-                tenant.place = place;
                 tenant.check_late();
                 tenant.stop();
             }

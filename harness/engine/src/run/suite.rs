@@ -122,8 +122,7 @@ impl SuiteRun<'_, '_> {
                 Stage::Build,
                 "the suite has no tests",
             );
-            self.run
-                .report(result.about(Subject::Suite), Some(self.name));
+            self.run.report(result.about(Subject::Suite), self.name);
         }
         is_complete.then(|| names.0.into_keys().collect())
     }
@@ -172,7 +171,7 @@ impl SuiteRun<'_, '_> {
                 output,
                 ..result.about(Subject::Suite)
             },
-            Some(self.name),
+            self.name,
         );
         None
     }

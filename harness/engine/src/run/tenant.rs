@@ -13,8 +13,6 @@ pub struct Tenant<'a> {
     pub guest: Box<dyn Guest + 'a>,
     pub suite: String,
     pub settings: GuestSettings,
-    /// Where its results go, once the cell has gone on without it.
-    pub place: Option<usize>,
 }
 
 impl Tenant<'_> {
@@ -24,7 +22,7 @@ impl Tenant<'_> {
     }
 
     fn add(&self, result: TestResult) {
-        self.run.report_at(self.place, result, Some(&self.suite));
+        self.run.report(result, &self.suite);
     }
 
     /// The reports in the guest's log that matrix.yaml does not allow.
@@ -58,7 +56,7 @@ impl Tenant<'_> {
         let kept = keep("console.log", console.as_bytes()).and_then(|()| keep("kernel.log", &log));
         if let Err(error) = kept {
             let result = TestResult::error(WHOLE_CELL, "logs", Stage::Host, format!("{error:#}"));
-            self.run.report_at(self.place, result, None);
+            self.add(result);
         }
     }
 }

@@ -10,6 +10,7 @@ use kmatrix_model::config::GuestSettings;
 use kmatrix_model::plan::{Accelerator, Cell};
 use kmatrix_model::protocol::{Command, KernelMessage, State, Status};
 use kmatrix_model::results::{Provenance, Results, Stage};
+use kmatrix_model::secret::Url;
 use kmatrix_model::spec::{Filter, RunSpec};
 use kmatrix_model::verdict::{End, Execution, KernelLog, Stream};
 use rstest::rstest;
@@ -65,6 +66,14 @@ impl Hypervisor for Fake {
     }
 }
 
+/// Gives up after a while, so that the test fails instead of hanging.
+fn wait_until(is_met: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !is_met() && Instant::now() < deadline {
+        std::thread::yield_now();
+    }
+}
+
 impl FakeGuest<'_> {
     fn warn(&mut self) {
         let text = "WARNING: CPU: 0 PID: 1 at kernel/events/core.c:1 planted+0x1/0x2".into();
@@ -111,10 +120,13 @@ impl Guest for FakeGuest<'_> {
 
     fn execute(
         &mut self,
-        _: &Command,
+        command: &Command,
         options: &Options,
         output: &mut dyn FnMut(Stream, &[u8]) -> io::Result<()>,
     ) -> Result<Execution> {
+        if command.argv[0] == b"outlive" {
+            wait_until(|| lock(&self.fake.trace).contains(']'));
+        }
         lock(&self.fake.trace).push('.');
         let step = lock(&self.fake.script)
             .next()
@@ -145,10 +157,7 @@ impl Guest for FakeGuest<'_> {
             "warn-later" => self.warn(),
             "linger" => std::thread::sleep(Duration::from_millis(200)),
             "warn-last" => {
-                let deadline = Instant::now() + Duration::from_secs(30);
-                while lock(&self.fake.script).peek().is_some() && Instant::now() < deadline {
-                    std::thread::yield_now();
-                }
+                wait_until(|| lock(&self.fake.script).peek().is_none());
                 self.warn();
             }
             "crash-later" => return Err(Crash("Kernel panic".into()).into()),
@@ -315,7 +324,39 @@ fn guests_take_turns_under_a_job_limit_and_if_they_hold_the_hosts_files() {
     assert_eq!(run(TWO, (1, 0), "linger pass").trace, "[.][.]");
     let ran = run_so(TWO, (1, 0), "linger pass", |spec| {
         spec.may_overlap = true;
-        spec.guests.settings.qemu_args = serde_json::from_str(r#"["-hda", "image"]"#).unwrap();
+        spec.guests.settings.qemu_args = vec![Url::new("-hda")];
+    });
+    assert_eq!(ran.trace, "[.][.]");
+}
+
+#[rstest]
+#[case("warn-later fail", "[[.].]", "a=fail, b=pass, after b=splat")]
+#[case("fail warn-later", "[[.].]", "a=pass, after a=splat, b=fail")]
+#[case::a_failed_boot_is_tried_once("no-boot", "!", "a=error, b=error")]
+fn an_idle_worker_takes_a_cells_next_suite(
+    #[case] script: &'static str,
+    #[case] trace: &str,
+    #[case] outcomes: &str,
+) {
+    let suites = "a: { command: outlive }, b: { command: test }";
+    let mut ran = run_so(suites, (1, 0), script, |spec| spec.jobs = 2);
+    assert_eq!((&*ran.trace, &*ran.outcomes()), (trace, outcomes));
+    ran.events
+        .retain(|own| !["guest-booted", "test-finished"].contains(&&**own));
+    assert_eq!(
+        ran.events.join(" "),
+        "run-started cell-started cell-finished run-finished"
+    );
+}
+
+#[rstest]
+#[case(|spec: &mut RunSpec| spec.guests.settings.network = Some(true))]
+#[case(|spec: &mut RunSpec| spec.guests.settings.qemu_args = vec![Url::new("-hda")])]
+#[case(|spec: &mut RunSpec| spec.cells[0].id.parallel = true)]
+fn suites_that_could_disturb_each_other_take_turns(#[case] adjust: fn(&mut RunSpec)) {
+    let ran = run_so(TWO, (1, 0), "linger pass", |spec| {
+        spec.jobs = 2;
+        adjust(spec);
     });
     assert_eq!(ran.trace, "[.][.]");
 }

@@ -26,19 +26,20 @@ impl<'a> Background<'a> {
     }
 }
 
-/// Takes the cells in their order, unless it is cancelled.
+/// Each worker takes the next cell. When none is left, it helps with those that others have begun.
 pub fn run<'a>(host: Host, jobs: usize, cells: &'a [CellRun<'a>], prepared: &'a Prepared) {
-    let waiting = Mutex::new(cells.iter());
-    let next = || lock(&waiting).next();
-    host.in_parallel(jobs, vec![(); jobs.min(cells.len())], |()| {
+    let fresh = Mutex::new(cells.iter());
+    let parts = cells.iter().map(|cell| lock(&cell.parts).unfinished());
+    host.in_parallel(jobs, vec![(); jobs.min(parts.sum())], |()| {
         // QEMU is killed when the thread that started it ends, so that thread waits for its chores.
         std::thread::scope(|threads| {
             let (sender, chores) = mpsc::sync_channel::<Chore>(0);
             threads.spawn(|| chores.into_iter().for_each(|chore| chore()));
             let background = Background(sender);
-            while let Some(cell) = next().filter(|_| host.cancel.check().is_ok()) {
-                cell.run(prepared, background.clone());
-                host.cache.enforce_limit();
+            for cell in std::iter::from_fn(|| lock(&fresh).next()).chain(cells) {
+                while host.cancel.check().is_ok() && cell.run_next_part(prepared, &background) {
+                    host.cache.enforce_limit();
+                }
             }
         });
     });

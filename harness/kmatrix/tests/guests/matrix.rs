@@ -230,7 +230,7 @@ fn where_init_finds_no_tests_its_file_does_not_pass() {
 
 #[test]
 fn a_splat_after_the_last_test_fails_the_cell() {
-    // The second suite's guest starts while the first one's settles.
+    // The second suite's guest runs meanwhile, and must not get the blame.
     let project = Project::new("suites: { s: { command: [./s] }, next: { command: [true] } }");
     // The kernel prints its trace buffer when the agent waits for deferred work, and not before.
     project.write(

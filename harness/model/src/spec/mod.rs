@@ -212,8 +212,8 @@ impl RunSpec {
         }
     }
 
-    /// The command that reruns a cell, one of its suites, or one of that suite's tests.
-    pub fn rerun(&self, cell: &Cell, suite: Option<&str>, test: Option<&str>) -> String {
+    /// The command that reruns a suite of a cell, or one of its tests.
+    pub fn rerun(&self, cell: &Cell, suite: &str, test: Option<&str>) -> String {
         let (program, definitions, shared) = match &self.rerun {
             Rerun::Narrowed {
                 program,
@@ -228,11 +228,8 @@ impl RunSpec {
         let mut words: Vec<_> = used.flat_map(|(_, flags)| flags.clone()).collect();
         words.extend(["--cell".into(), cell.id.to_string()]);
         words.extend_from_slice(shared);
-        words.extend([
-            "--suite".into(),
-            suite.map_or_else(|| cell.suites.join(","), String::from),
-        ]);
-        if let Some((suite, test)) = suite.zip(test) {
+        words.extend(["--suite".into(), suite.into()]);
+        if let Some(test) = test {
             // Reports show these as escapes, which a shell would not turn back.
             let plain = test.replace(char::is_control, "?").replace("##[", "##?");
             words.extend((plain == test).then(|| "--exact".into()));

@@ -7,19 +7,25 @@ use super::kmatrix::{Kmatrix, in_copies};
 use super::medians;
 use crate::repository::{Repository, has_one_pass, quietly};
 
-/// Every cell of the default profile, with one suite and one round: all suites would take an hour.
+/// A row and a column of the default profile, in one round: all of it would take an hour.
 pub fn parallel(repository: &Repository) -> Result<()> {
     let kmatrix = Kmatrix::new(repository)?;
-    let matrix = |flags: &str| {
-        let command = kmatrix.command(&format!("matrix --suite sched {flags} --out out --file"));
-        quietly(command.arg(repository.root.join("matrix.yaml"))).map(drop)
-    };
-    // Builds the suites and makes the snapshots. It selects no test, which is status 2.
-    let _ = matrix("--exact nothing");
-    let [one, two] = medians(1, [&|| matrix("--jobs 1"), &|| matrix("--jobs 2")])?;
-    let what = "`-j 2` against `-j 1`, default profile, `sched` suite";
-    let basis = format!("{two:.0} s against {one:.0} s");
-    AtLeast(1.8, "× faster").report(what, &basis, one / two);
+    let cell = "--cell 6.12/x86_64/spare";
+    for (choice, what, least) in [
+        ("--suite sched", "every cell's `sched` suite", 1.8),
+        (cell, "one cell's five core suites", 1.5),
+    ] {
+        let matrix = |flags: &str| {
+            let command = kmatrix.command(&format!("matrix {choice} {flags} --out out --file"));
+            quietly(command.arg(repository.root.join("matrix.yaml"))).map(drop)
+        };
+        // Builds the suites and makes the snapshots. It selects no test, which is status 2.
+        let _ = matrix("--exact nothing");
+        let [one, two] = medians(1, [&|| matrix("--jobs 1"), &|| matrix("--jobs 2")])?;
+        let what = format!("`-j 2` against `-j 1`, {what}");
+        let basis = format!("{two:.0} s against {one:.0} s");
+        AtLeast(least, "× faster").report(&what, &basis, one / two);
+    }
     Ok(())
 }
 
