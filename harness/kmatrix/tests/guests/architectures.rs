@@ -26,6 +26,15 @@ fn it_has_packages_disks_a_network_and_shares(#[case] arch: &str, #[case] releas
         .prints(&(expected + "from the host\n"));
 }
 
+/// Otherwise a snapshot that is taken just after a reply leaves the agent deaf.
+#[test]
+#[ignore = "fetches another QEMU and kernel; `cargo xtask test architectures` runs it"]
+fn requests_and_replies_have_their_own_interrupts_on_ppc64le() {
+    let script = "grep -o 'virtio0-.*put$' /proc/interrupts | sort -u";
+    (Project::empty().shell("--arch ppc64le", script).exits(0))
+        .prints("virtio0-input\nvirtio0-output\n");
+}
+
 #[rstest]
 #[case("s390x", "s390x", "big")]
 #[case("ppc64le", "ppc64le", "little")]

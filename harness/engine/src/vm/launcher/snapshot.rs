@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::qemu;
 use crate::store::cache::{Cache, Entry, Kind};
 use crate::vm::memory::{self, Memory};
-use crate::vm::{Machine, Vm};
+use crate::vm::{Crash, Machine, Vm};
 use kmatrix_model::verdict::KernelLog;
 
 const MEMORY: &str = "memory";
@@ -61,11 +61,16 @@ pub fn restore_or_make<'a>(
         }
         match restore(&entry, machine, purpose) {
             Ok(guest) => return Ok(guest),
-            Err(_) => machine
-                .host
-                .cancel
-                .check()
-                .and_then(|()| Cache::discard(entry))?,
+            Err(error) => {
+                machine.host.cancel.check()?;
+                // Its checksums were right, so this is a fault of QEMU's or ours.
+                if error.is::<Crash>() {
+                    (machine.host).remark(format_args!(
+                        "booting anew, since a snapshot failed: {error}"
+                    ));
+                }
+                Cache::discard(entry)?;
+            }
         }
     }
     make()

@@ -48,7 +48,9 @@ pub static SPEC: Spec = Spec {
         cpu: "power9".into(),
         smp: hardware.smp(),
         // With a variable to store, QEMU formats the NVRAM. Linux warns of a blank one.
-        other_args: "-prom-env use-nvramrc?=false",
+        // A snapshot loses an interrupt that the CPU has yet to take, and its source then stays silent.
+        // With a source for each queue, the next request's interrupt brings the last reply's along.
+        other_args: "-prom-env use-nvramrc?=false -global virtio-serial-pci.vectors=7",
         kernel_args: kernel_args(hardware.cpus),
         has_qemu_nodes: true,
         ..Board::default()
