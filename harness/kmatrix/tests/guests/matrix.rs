@@ -114,7 +114,7 @@ fn after_a_timeout_or_a_hang_the_rest_go_on() {
   hung: { command: [sh, -c, 'echo 0 >/proc/sys/kernel/panic; echo c >/proc/sysrq-trigger'], timeout: 5s }
   fine: { command: [true] }",
     );
-    project.run("matrix").exits(1);
+    project.run("matrix -j1").exits(1);
     assert_eq!(
         project.outcomes(),
         ["slow::slow=timeout", "hung::hung=crash", "fine::fine=pass"]

@@ -412,7 +412,7 @@ fn a_killed_qemu_costs_one_test() {
   next: { command: ['true'] }",
     );
     let run = project
-        .command("matrix --repeat 2 --git-bisect")
+        .command("matrix -j1 --repeat 2 --git-bisect")
         .stdin_null()
         .stdout_null()
         .stderr_null()
@@ -444,10 +444,10 @@ profiles:
         ["--map-root-user", "--mount", "sh", "-c", script, KMATRIX],
     );
     finish(&command).exits(125).says("No space left on device");
-    let outcomes = project.outcomes();
-    assert_eq!(outcomes[0], "big::big=pass");
+    let mut outcomes = project.outcomes();
     // The second cell's logs may or may not have fitted.
-    assert_eq!(outcomes.last().unwrap(), "big::big=error");
+    outcomes.pop_if(|last| last == "(cell)::logs=error");
+    assert_eq!(outcomes, ["big::big=pass", "big::big=error"]);
     assert!(
         project
             .read("kmatrix-results/report.html")
